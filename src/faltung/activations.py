@@ -1,0 +1,125 @@
+"""Every activation, defined once over an arithmetic that each back end supplies.
+
+NaN passes through all of them. Infinities follow the formulas, as they do in PyTorch: those that
+multiply `x` by a gate give NaN at minus infinity.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeVar
+
+
+class Operand(Protocol):
+    """A back end's floating-point value. Comparisons give what `Math.where` takes."""
+
+    def __add__(self, other: Self | float, /) -> Self: ...
+    def __radd__(self, other: float, /) -> Self: ...
+    def __sub__(self, other: Self | float, /) -> Self: ...
+    def __rsub__(self, other: float, /) -> Self: ...
+    def __mul__(self, other: Self | float, /) -> Self: ...
+    def __rmul__(self, other: float, /) -> Self: ...
+    def __truediv__(self, other: Self | float, /) -> Self: ...
+    def __rtruediv__(self, other: float, /) -> Self: ...
+    def __neg__(self) -> Self: ...
+    def __lt__(self, other: Self | float, /) -> Any: ...
+    def __gt__(self, other: Self | float, /) -> Any: ...
+
+
+T = TypeVar("T", bound=Operand)
+
+
+class Math(Protocol[T]):
+    """The element-wise functions that activations are made of."""
+
+    def maximum(self, a: T, b: T | float, /) -> T:
+        """`b if a < b else a`, so a NaN in `a` is kept."""
+
+    def minimum(self, a: T, b: T | float, /) -> T:
+        """`b if a > b else a`, so a NaN in `a` is kept."""
+
+    def where(self, condition: Any, a: T, b: T, /) -> T:
+        """`a if condition else b`."""
+
+    def abs(self, x: T, /) -> T:
+        """The magnitude."""
+
+    def exp(self, x: T, /) -> T:
+        """The exponential, which overflows to infinity."""
+
+    def expm1(self, x: T, /) -> T:
+        """`exp(x) - 1`, accurate near zero too."""
+
+    def tanh(self, x: T, /) -> T:
+        """The hyperbolic tangent."""
+
+    def erf(self, x: T, /) -> T:
+        """The error function."""
+
+
+class Formula(Protocol):
+    """An activation in any arithmetic. One that takes no `alpha` never touches that argument."""
+
+    def __call__(self, m: Math[T], x: T, alpha: T, /) -> T: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Activation:
+    """A formula, its rough cost in vector instructions, and its default `alpha` if it takes one."""
+
+    apply: Formula
+    operations: int
+    default_alpha: float | None = None
+
+
+def _relu(m: Math[T], x: T, _alpha: T) -> T:
+    return m.maximum(x, 0.0)
+
+
+def _relu6(m: Math[T], x: T, _alpha: T) -> T:
+    return m.minimum(m.maximum(x, 0.0), 6.0)
+
+
+def _leaky_relu(m: Math[T], x: T, alpha: T) -> T:
+    return m.where(x > 0.0, x, x * alpha)
+
+
+def _elu(m: Math[T], x: T, alpha: T) -> T:
+    return m.where(x > 0.0, x, alpha * m.expm1(x))
+
+
+def _sigmoid(m: Math[T], x: T, _alpha: T) -> T:
+    return 1.0 / (1.0 + m.exp(-x))
+
+
+def _tanh(m: Math[T], x: T, _alpha: T) -> T:
+    return m.tanh(x)
+
+
+def _silu(m: Math[T], x: T, _alpha: T) -> T:
+    return x / (1.0 + m.exp(-x))
+
+
+def _gelu(m: Math[T], x: T, _alpha: T) -> T:
+    return x * (m.erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+
+
+def _hardswish(m: Math[T], x: T, _alpha: T) -> T:
+    # Scaling the gate first keeps the largest finite inputs finite.
+    return x * (m.minimum(m.maximum(x + 3.0, 0.0), 6.0) * (1 / 6))
+
+
+ACTIVATIONS: Mapping[str, Activation] = {
+    "relu": Activation(_relu, 1),
+    "relu6": Activation(_relu6, 2),
+    "leaky_relu": Activation(_leaky_relu, 3, default_alpha=0.01),
+    "prelu": Activation(_leaky_relu, 3, default_alpha=0.25),
+    "elu": Activation(_elu, 20, default_alpha=1.0),
+    "sigmoid": Activation(_sigmoid, 22),
+    "tanh": Activation(_tanh, 26),
+    "silu": Activation(_silu, 22),
+    "gelu": Activation(_gelu, 32),
+    "hardswish": Activation(_hardswish, 5),
+}

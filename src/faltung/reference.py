@@ -1,0 +1,75 @@
+"""The slow float64 meaning of each operation.
+
+Nothing here shares a formula with the kernels, so it can judge them. Images are NHWC and weights
+OHWI, as everywhere below the public calls.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from faltung.workload import Axis, Workload
+
+Doubles = NDArray[np.float64]
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+_ACTIVATIONS: dict[str, Callable[[Doubles, Doubles], Doubles]] = {
+    "relu": lambda x, _: np.clip(x, 0, None),
+    "relu6": lambda x, _: np.clip(x, 0, 6),
+    "leaky_relu": lambda x, alpha: np.where(x < 0, alpha * x, x),
+    "prelu": lambda x, alpha: np.where(x < 0, alpha * x, x),
+    "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+    "sigmoid": lambda x, _: np.exp(-np.logaddexp(0, -x)),
+    "tanh": lambda x, _: np.tanh(x),
+    "silu": lambda x, _: x * np.exp(-np.logaddexp(0, -x)),
+    "gelu": lambda x, _: x / 2 * _erfc(-x / math.sqrt(2)),
+    "hardswish": lambda x, _: x * np.clip(x / 6 + 0.5, 0, 1),
+}
+
+
+def activate(name: str, x: ArrayLike, alpha: ArrayLike | None = None) -> Doubles:
+    """Apply an activation. Those that take an `alpha` need it, as a scalar or along the last axis."""
+    with np.errstate(all="ignore"):
+        return _ACTIVATIONS[name](np.asarray(x, np.float64), np.asarray(alpha, np.float64))
+
+
+def conv2d(
+    workload: Workload,
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    residual: ArrayLike | None = None,
+    activation: str | None = None,
+    alpha: ArrayLike | None = None,
+) -> Doubles:
+    """`activation(conv(x, w) + bias + residual)`, where `conv` is cross-correlation."""
+    groups, inputs, outputs = workload.groups, workload.group_inputs, workload.group_outputs
+    images = np.asarray(x, np.float64).reshape(workload.input_shape)
+    weights = np.asarray(w, np.float64).reshape(workload.weight_shape)
+    sums = np.zeros((groups, workload.pixels, outputs))
+    with np.errstate(all="ignore"):
+        for row in range(workload.height.kernel):
+            rows = _under_tap(images, 1, workload.height, row)
+            for column in range(workload.width.kernel):
+                pixels = _under_tap(rows, 2, workload.width, column).reshape(-1, groups, inputs)
+                tap = weights[:, row, column].reshape(groups, outputs, inputs)
+                sums += pixels.transpose(1, 0, 2) @ tap.transpose(0, 2, 1)
+        y = sums.transpose(1, 0, 2).reshape(workload.output_shape)
+        for term in (bias, residual):
+            if term is not None:
+                y += np.asarray(term, np.float64)
+    return y if activation is None else activate(activation, y, alpha)
+
+
+def _under_tap(images: Doubles, dimension: int, axis: Axis, tap: int) -> Doubles:
+    """What one tap reads for each output along an axis: a pixel, or zero in the padding."""
+    positions = np.arange(axis.output) * axis.stride + tap * axis.dilation - axis.before
+    pixels = images.take(positions, dimension, mode="clip")
+    np.moveaxis(pixels, dimension, 0)[(positions < 0) | (positions >= axis.size)] = 0
+    return pixels
