@@ -1,0 +1,1 @@
+"""The vector layer over LLVM, with its compiler and object cache."""
