@@ -150,12 +150,22 @@ class Builder:
             return a * b + c
         return self.call(f"llvm.fmuladd.{a.type.suffix}", a.type, a, b, c)
 
-    def reduce(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """Fold the lanes of a vector into a scalar, half against half."""
-        while (half := vector.type.lanes // 2) > 0:
-            low, high = list(range(half)), list(range(half, 2 * half))
-            vector = combine(vector.shuffle(low), vector.shuffle(high))
-        return vector
+    def reduce_each(self, vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+        """Fold the lanes of each of a power of two of vectors into one lane of the result."""
+        count, width = len(vectors), vectors[0].type.lanes
+        while len(vectors) > 1 or width > 1:
+            a, *others = vectors
+            if width == 1:
+                joined = list(range(2 * a.type.lanes))
+                vectors = [a.shuffle(joined, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+                continue
+            # Each vector holds runs of `width` lanes, one for each input: halve every run.
+            lanes, width = a.type.lanes * (2 if others else 1), width // 2
+            low, high = ([i for i in range(lanes) if i // width % 2 == half] for half in (0, 1))
+            pairs = zip(vectors[::2], vectors[1::2] or [None], strict=True)
+            vectors = [combine(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
+        assert vectors[0].type.lanes == count
+        return vectors[0]
 
     def stack(self, of: Type, count: int = 1) -> Pointer:
         """Memory on the stack. Frames must stay under 4 KiB, past which Windows calls a probe."""
@@ -233,11 +243,10 @@ class Builder:
         self._branch(following < stop, body, end)
         self._enter(end)
 
-    def return_if(self, condition: Value, result: Index = 0) -> None:
-        """Leave the function if the condition holds."""
-        with self.when(condition):
-            self.emit(f"ret {self.index(result)}")
-            self._enter(self._fresh("unreachable"))
+    def leave(self, result: Index = 0) -> None:
+        """Return from the function."""
+        self.emit(f"ret {self.index(result)}")
+        self._enter(self._fresh("unreachable"))
 
     # Processor state
 
@@ -247,6 +256,11 @@ class Builder:
             self.call_void("llvm.x86.sse2.pause")
         else:
             self.call_void("llvm.aarch64.isb", self.constant(15, INT32))
+
+    def clock(self) -> Value:
+        """A running count of some 10 to 1000 ticks a microsecond."""
+        ticks = self.call("llvm.readcyclecounter", INDEX)
+        return ticks >> 4 if self.target.is_x86 else ticks
 
     def float_mode(self) -> Value:
         """The thread's floating-point control register."""

@@ -268,6 +268,11 @@ class Pointer:
             vector = self.builder.value(wide, f"insertelement {vector}, {self[offset]}, i32 {lane}")
         return vector
 
+    def address(self, offsets: Index = 0) -> Value:
+        """The addresses at a scalar or a vector of offsets, as entries for a table of pointers."""
+        base = self.builder.value(INDEX, f"ptrtoint {self} to i64")
+        return base + offsets * (self.element.bits // 8)
+
     def load_pointer(self, element: Type) -> Pointer:
         """Read an address from a table of 8-byte entries."""
         return Pointer(self.builder, element, self.builder.assign(f"load ptr, {self}, align 8"))

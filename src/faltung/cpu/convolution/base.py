@@ -1,0 +1,118 @@
+"""What the algorithms share when a workload and its schedule become stages."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.cpu import machine
+from faltung.cpu.jit.target import Target
+from faltung.cpu.kernels.addresses import SPARE_ENTRIES
+from faltung.cpu.kernels.epilogue import Epilogue
+from faltung.cpu.plan import Stage
+from faltung.cpu.views import Scratch, View
+from faltung.regions import Regions, ceil_div, round_up, split
+from faltung.schedule import Cpu, Schedule, cost
+from faltung.schedule.partition import panel_ranges
+from faltung.workload import Axis, Workload
+
+ADDRESS = np.dtype(np.int64)
+
+
+@functools.cache
+def describe_cpu(target: Target) -> Cpu:
+    """This machine's caches with a target's registers."""
+    caches = machine.caches()
+    return Cpu(target.vector_bytes, target.registers, caches.l1, caches.l2)
+
+
+@functools.lru_cache(64)
+def _zeros(count: int, dtype: np.dtype[Any]) -> View:
+    return View(np.zeros(count, dtype), (1, 1, 1, count), (0, 0, 0, 0), dtype)
+
+
+def zeros(count: int, dtype: np.dtype[Any]) -> View:
+    """At least `count` consecutive zeros and a vector more, under strides that stay at the first."""
+    return _zeros(round_up(count + 64, 1024), dtype)
+
+
+def address_table(lines: int, capacity: int) -> Scratch:
+    """Scratch for the addresses of `capacity` pixels."""
+    return Scratch(lines * (capacity + SPARE_ENTRIES), ADDRESS)
+
+
+class Operands(NamedTuple):
+    """The tensors of one convolution. `w` holds the raw weights, and `packed` their packed form."""
+
+    x: View
+    w: View
+    packed: View
+    y: View
+    epilogue: Epilogue[View]
+
+
+class Algorithm(ABC):
+    """One way to compute a workload on tensors whose channels are innermost."""
+
+    reads_any_layout = False
+
+    def __init__(
+        self, workload: Workload, schedule: Schedule, dtype: np.dtype[Any], target: Target
+    ) -> None:
+        self.workload, self.schedule, self.dtype = workload, schedule, dtype
+        self.lanes = target.lanes(dtype)
+        self.load = cost.load(workload, schedule, dtype.itemsize, describe_cpu(target))
+
+    @property
+    def width(self) -> int:
+        """The output channels of a panel."""
+        return self.schedule.tile.vectors * self.lanes
+
+    @property
+    def panels(self) -> int:
+        """The panels of all groups."""
+        return self.workload.groups * ceil_div(self.workload.group_outputs, self.width)
+
+    @property
+    @abstractmethod
+    def packed_count(self) -> int:
+        """The elements of the packed weights."""
+
+    @abstractmethod
+    def pack(self, w: View, packed: View, threads: int) -> Stage:
+        """The stage that packs the weights."""
+
+    @abstractmethod
+    def regions(self, threads: int) -> Regions:
+        """The work items."""
+
+    @abstractmethod
+    def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
+        """The stages that compute the regions."""
+
+    def inputs(self, regions: Regions) -> Regions:
+        """The parts of the input that the stages read."""
+        return self.group_inputs(regions).windows(self.workload.height, self.workload.width)
+
+    def group_inputs(self, regions: Regions, per_group: int = 0) -> Regions:
+        """The same pixels, with the input channels of the groups that the outputs belong to."""
+        inputs, outputs = per_group or self.workload.group_inputs, self.workload.group_outputs
+        return regions.with_channels(
+            lambda start, stop: (start // outputs * inputs, ceil_div(stop, outputs) * inputs)
+        )
+
+    def source(self, x: View) -> tuple[View, Axis, Axis, View]:
+        """The fields of a kernel's `Source`."""
+        workload = self.workload
+        return x, workload.height, workload.width, zeros(workload.in_channels, x.dtype)
+
+    def packing_regions(self, threads: int) -> Regions:
+        """Ranges of input channels and of panels, each with a few thousand weights or more."""
+        workload = self.workload
+        items = min(ceil_div(self.packed_count, 8192), max(4 * threads, self.packed_count >> 20))
+        channels = panel_ranges(workload.groups, workload.group_outputs, self.width, items)
+        inputs = split(workload.group_inputs, items // len(channels))
+        return Regions([(0, 1)], [(0, 1)], inputs, channels)

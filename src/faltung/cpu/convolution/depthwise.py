@@ -1,0 +1,69 @@
+"""Depthwise and other narrow-group convolution as stages."""
+
+from __future__ import annotations
+
+from faltung.cpu.convolution.base import Algorithm, Operands, address_table
+from faltung.cpu.kernels import depthwise, packing
+from faltung.cpu.kernels.addresses import Source
+from faltung.cpu.plan import Stage
+from faltung.cpu.views import View
+from faltung.regions import Regions, ceil_div, split
+from faltung.schedule.partition import partition
+
+
+class Depthwise(Algorithm):
+    """A panel is one vector of whole groups."""
+
+    @property
+    def _strip(self) -> depthwise.Strip:
+        workload = self.workload
+        window = workload.width.kernel, workload.width.stride, workload.width.dilation
+        channels = workload.group_inputs, workload.group_outputs
+        return depthwise.Strip(self.schedule.tile.rows, *window, *channels)
+
+    @property
+    def _panel_outputs(self) -> int:
+        return self._strip.groups(self.lanes) * self.workload.group_outputs
+
+    @property
+    def packed_count(self) -> int:
+        return self.load.panels * self.lanes * self.workload.taps * self.workload.group_inputs
+
+    def pack(self, w: View, packed: View, threads: int) -> Stage:
+        workload = self.workload
+        parts = min(threads, ceil_div(self.packed_count, 8192))
+        channels = split(workload.out_channels, parts, self._panel_outputs)
+        return Stage(
+            packing.pack_direct,
+            Regions([(0, 1)], [(0, 1)], [(0, workload.group_inputs)], channels),
+            w=w,
+            packed=packed,
+            tile=self.schedule.tile,
+            group_outputs=workload.out_channels,
+            panel_outputs=self._panel_outputs,
+        )
+
+    def regions(self, threads: int) -> Regions:
+        load, pixels = self.load, self.schedule.tile.rows
+        images, rows, columns, channels = shape = self.workload.output_shape
+        sizes = images, rows, ceil_div(columns, pixels)
+        parts, panel_parts = partition(sizes, load.capacity, load.panels, load.costs, threads)
+        units = 1, 1, pixels, self._panel_outputs
+        return Regions(*map(split, shape, (*parts, panel_parts), units))
+
+    def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
+        workload, strip = self.workload, self._strip
+        groups = strip.groups(self.lanes)
+        full = groups * workload.group_inputs == groups * workload.group_outputs == self.lanes
+        stage = Stage(
+            depthwise.depthwise,
+            regions,
+            source=Source._make(self.source(operands.x)),
+            packed=operands.packed,
+            y=operands.y,
+            epilogue=operands.epilogue,
+            strip=strip,
+            ragged=not full or workload.groups % groups != 0,
+            table=address_table(workload.height.kernel, strip.pixels * strip.kernel),
+        )
+        return [stage]

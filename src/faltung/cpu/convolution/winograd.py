@@ -1,0 +1,199 @@
+"""Winograd convolution as stages: survey the inputs, convolve, repair what an outlier spoiled."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from faltung.cpu.convolution.base import ADDRESS, Algorithm, Operands
+from faltung.cpu.convolution.direct import product
+from faltung.cpu.kernels import direct, guard, packing, winograd
+from faltung.cpu.kernels.addresses import Source
+from faltung.cpu.kernels.transforms import CHUNK_BYTES, Tiling
+from faltung.cpu.plan import Stage
+from faltung.cpu.views import CACHE_LINE_BYTES, Scratch, View
+from faltung.decomposition import decompose
+from faltung.regions import Ranges, Regions, ceil_div, round_up, split
+from faltung.schedule import cost
+from faltung.schedule.partition import partition
+from faltung.schedule.records import Tile
+from faltung.workload import Axis
+
+# The error that an outlier may cause elsewhere, over the largest output that it does not touch.
+OUTLIER_ERROR = 1e-3
+# Repairs are rare, so their tile is small and quick to compile.
+_REPAIR_TILE = Tile(4, 2)
+_REPAIR_PIXELS = 256
+_REPAIR_DEPTH = 128
+
+
+class Winograd(Algorithm):
+    """A work item is a box of tiles and some panels of one group."""
+
+    @functools.cached_property
+    def _tilings(self) -> tuple[Tiling, ...]:
+        axes = zip((self.workload.height, self.workload.width), self.schedule.transforms, strict=True)
+        return tuple(Tiling(transform, decompose(axis, transform.r)) for axis, transform in axes)
+
+    @property
+    def _positions(self) -> int:
+        return math.prod(transform.size for transform in self.schedule.transforms)
+
+    @property
+    def _steps(self) -> int:
+        return cost.winograd_steps(self.workload, self.schedule)
+
+    def _staggered(self, count: int) -> int:
+        """Room for `count` elements in an odd number of cache lines, so that sets fill evenly."""
+        line = CACHE_LINE_BYTES // self.dtype.itemsize
+        return (ceil_div(count, line) | 1) * line
+
+    @property
+    def _position_stride(self) -> int:
+        return self._staggered(self.panels * self.width * self._steps)
+
+    @property
+    def packed_count(self) -> int:
+        return self._positions * self._position_stride
+
+    def pack(self, w: View, packed: View, threads: int) -> Stage:
+        down, across = self._tilings
+        return Stage(
+            packing.pack_winograd,
+            self.packing_regions(threads),
+            w=w,
+            packed=packed,
+            tile=self.schedule.tile,
+            group_outputs=self.workload.group_outputs,
+            down=down,
+            across=across,
+            position_stride=self._position_stride,
+        )
+
+    def regions(self, threads: int) -> Regions:
+        workload, load = self.workload, self.load
+        shape, periods = workload.output_shape[:3], (1, *(t.period for t in self._tilings))
+        sizes = tuple(map(ceil_div, shape, periods))
+        tiles = load.units / math.prod(sizes)  # in one period
+        costs = load.costs._replace(unit=load.costs.unit * tiles, product=load.costs.product * tiles)
+        capacity = max(int(load.capacity / tiles), 1)
+        parts, panel_parts = partition(
+            sizes, capacity, load.panels, costs, threads, copies=workload.groups
+        )
+        outputs = workload.group_outputs
+        channels = [
+            (first + start, first + stop)
+            for first in range(0, workload.out_channels, outputs)
+            for start, stop in split(outputs, panel_parts, self.width)
+        ]
+        return Regions(*map(split, shape, parts, periods), channels)
+
+    def _reach(self, regions: Regions, *, clip: bool) -> Regions:
+        """The inputs of whole tiles, under a kernel that zeros have filled up to whole pieces."""
+
+        def whole(ranges: Ranges, tiling: Tiling) -> Ranges:
+            return [(start, round_up(stop, tiling.period)) for start, stop in ranges]
+
+        down, across = self._tilings
+        height: Axis = self.workload.height._replace(kernel=down.pieces.kernel)
+        width: Axis = self.workload.width._replace(kernel=across.pieces.kernel)
+        tiles = regions._replace(rows=whole(regions.rows, down), columns=whole(regions.columns, across))
+        return self.group_inputs(tiles).windows(height, width, clip=clip)
+
+    def inputs(self, regions: Regions) -> Regions:
+        return self._reach(regions, clip=True)
+
+    def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
+        source = Source._make(self.source(operands.x))
+        lists = (Scratch(3 * regions.pixels + 1, ADDRESS) for _ in range(2))
+        findings = guard.Findings._make(guard.PixelList._make([words]) for words in lists)
+        return [
+            self._survey(regions, source, findings),
+            self._convolve(regions, source, operands),
+            self._repair(regions, source, findings, operands),
+        ]
+
+    def _survey(self, regions: Regions, source: Source, findings: guard.Findings) -> Stage:
+        workload, (down, across) = self.workload, self._tilings
+        _, rows, columns, _ = self._reach(regions, clip=False).extent
+        stride = round_up(columns + 4, self.lanes)
+        maps = (Scratch(lines * stride, self.dtype) for lines in (rows, down.transform.m + 2))
+        # The error estimate holds where all pixels have one energy, and grows with its root.
+        usual = self._positions * down.pieces.count * across.pieces.count / workload.taps
+        error = cost.relative_error(self.schedule, self.dtype.itemsize)
+        return Stage(
+            guard.survey,
+            regions,
+            source=source,
+            down=down,
+            across=across,
+            group_inputs=workload.group_inputs,
+            group_outputs=workload.group_outputs,
+            ragged=workload.group_inputs % self.lanes != 0,
+            limit=usual * min(OUTLIER_ERROR / error, 1e3) ** 2,
+            energy=guard.EnergyMap._make((*maps, stride)),
+            findings=findings,
+        )
+
+    def _convolve(self, regions: Regions, source: Source, operands: Operands) -> Stage:
+        workload, (down, across), tile = self.workload, self._tilings, self.schedule.tile
+        images, rows, columns, channels = regions.extent
+        tiles = images * math.prod(
+            round_up(size, t.period) // t.transform.m for size, t in ((rows, down), (columns, across))
+        )
+        capacity = min(tiles, self.load.capacity)
+        # A piece's last vector is written whole, so there is room for it after the last piece too.
+        input_stride = self._row_stride(self._steps + -workload.group_inputs % self.lanes)
+        product_stride = self._row_stride(round_up(channels, self.width))
+        rows_run = max(capacity + 1, ceil_div(capacity, tile.rows) * (tile.rows - 1))
+        slot_stride = self._staggered(rows_run * max(input_stride, product_stride))
+        block = (
+            capacity,
+            Scratch((self._positions + 1) * slot_stride + tile.rows * input_stride, self.dtype),
+            slot_stride,
+            input_stride,
+            product_stride,
+            Scratch(self._positions * CHUNK_BYTES // self.dtype.itemsize, self.dtype),
+            Scratch(3 * tiles, ADDRESS),
+        )
+        counts = workload.group_inputs, workload.group_outputs
+        weights = operands.packed, self._position_stride, self._steps, self.schedule.depth
+        return Stage(
+            winograd.winograd,
+            regions,
+            source=source,
+            weights=winograd.Weights._make(weights),
+            y=operands.y,
+            epilogue=operands.epilogue,
+            down=down,
+            across=across,
+            groups=winograd.Groups._make((*counts, *(n % self.lanes != 0 for n in counts))),
+            tile=tile,
+            block=winograd.Block._make(block),
+        )
+
+    def _row_stride(self, count: int) -> int:
+        """Rows that lie a kilobyte or more apart would compete for a few cache sets."""
+        if count * self.dtype.itemsize < 1024:
+            return round_up(count, self.lanes)
+        return self._staggered(count)
+
+    def _repair(
+        self, regions: Regions, source: Source, findings: guard.Findings, operands: Operands
+    ) -> Stage:
+        workload, width = self.workload, _REPAIR_TILE.vectors * self.lanes
+        run = workload.group_inputs
+        fields = direct.Product._make(
+            product(self, _REPAIR_TILE, workload.taps, run, min(run, _REPAIR_DEPTH), _REPAIR_PIXELS)
+        )
+        return Stage(
+            guard.repair,
+            regions,
+            source=source,
+            w=operands.w,
+            y=operands.y,
+            epilogue=operands.epilogue,
+            findings=findings,
+            product=fields._replace(ragged=workload.group_outputs % width != 0 or self.width % width != 0),
+            block=Scratch(2 * _REPAIR_DEPTH * width, self.dtype),
+        )

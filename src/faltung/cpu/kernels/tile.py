@@ -1,0 +1,114 @@
+"""The register tile: the one inner loop behind direct, im2col and Winograd convolution.
+
+Weights are packed in *panels* of `tile.vectors` vectors of output channels, in reading order:
+
+    panel[d][v][lane]    for each step d of the sum
+
+A group whose output channels do not fill its last panel repeats its last channel there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from faltung.cpu.jit.builder import Builder, Variable
+from faltung.cpu.jit.values import BYTE, Index, Pointer, Type, Value
+from faltung.cpu.linkage import Span
+from faltung.cpu.views import CACHE_LINE_BYTES
+from faltung.schedule.records import Tile
+
+
+class Panel(NamedTuple):
+    """A panel's number among all, its group, its first output channel and how many it has."""
+
+    number: Value
+    group: Value
+    channel: Value
+    channels: Value
+
+
+def each_panel(k: Builder, channels: Span, group_outputs: Value, width: Index) -> Iterator[Panel]:
+    """Loop over the panels of `width` in a range of output channels that starts at one."""
+    per_group = (group_outputs + (width - 1)) // width
+    position = Variable(channels.start)
+    with k.repeat() as stop_if:
+        channel = position.get()
+        stop_if(channel >= channels.stop)
+        group, within = channel // group_outputs, channel % group_outputs
+        count = k.minimum(k.minimum(group_outputs - within, channels.stop - channel), width)
+        yield Panel(group * per_group + within // width, group, channel, count)
+        position.set(channel + count)
+
+
+class Lookahead:
+    """Fetches the next block of weights at an even pace while `count` rows go through this one."""
+
+    def __init__(self, k: Builder, tile: Tile, count: Value, block: Pointer) -> None:
+        step_bytes = tile.vectors * k.target.vector_bytes
+        tiles = (count + (tile.rows - 1)) // tile.rows
+        self._fetches = 2 if step_bytes > 2 * CACHE_LINE_BYTES else 1
+        self._pace = (tiles * self._fetches + (step_bytes - 1)) // (tiles * self._fetches)
+        self._position = Variable(block.cast(BYTE))
+
+    def step(self) -> None:
+        """Keep up with one step of the sum."""
+        position = self._position.get()
+        for _ in range(self._fetches):
+            position.prefetch(level=2)
+            position += self._pace
+        self._position.set(position)
+
+
+class Sums:
+    """`rows` by `vectors` sums in registers, which start at zero."""
+
+    def __init__(self, k: Builder, rows: int, vectors: int, element: Type) -> None:
+        self._k, self.rows, self.vectors, self.lanes = k, rows, vectors, k.lanes(element)
+        zero = k.constant(0, element.times(self.lanes))
+        self._sums = [[Variable(zero) for _ in range(vectors)] for _ in range(rows)]
+
+    def __getitem__(self, position: tuple[int, int]) -> Value:
+        return self._sums[position[0]][position[1]].get()
+
+    def _cells(self, rows: Sequence[Pointer]) -> Iterator[tuple[Variable[Value], Pointer]]:
+        for sums, row in zip(self._sums, rows, strict=True):
+            for v, total in enumerate(sums):
+                yield total, row + v * self.lanes
+
+    def add_products(
+        self, rows: Sequence[Pointer], panel: Pointer, depth: Index, ahead: Lookahead
+    ) -> None:
+        """`sums[r][v] += rows[r][d] * panel[d][v]` for each d below `depth`, at least 1."""
+        k = self._k
+        with k.loop(0, depth, never_empty=True) as d:
+            step = panel + d * (self.vectors * self.lanes)
+            weights = [(step + v * self.lanes).load(self.lanes) for v in range(self.vectors)]
+            ahead.step()
+            for sums, row in zip(self._sums, rows, strict=True):
+                x = row[d].splat(self.lanes)
+                for total, w in zip(sums, weights, strict=True):
+                    total.set(k.multiply_add(x, w, total.get()))
+
+    def add_from(self, rows: Sequence[Pointer]) -> None:
+        """Add partial sums from memory."""
+        for total, cell in self._cells(rows):
+            total.set(total.get() + cell.load(self.lanes))
+
+    def store(self, rows: Sequence[Pointer]) -> None:
+        """Write the sums as whole vectors."""
+        for total, cell in self._cells(rows):
+            cell.store(total.get())
+
+
+def each_tile(k: Builder, tile: Tile, count: Value, element: Type) -> Iterator[tuple[Value, Sums]]:
+    """Loop over `count` rows in tiles, yielding the first row of each and its sums.
+
+    The body is generated twice, for `tile.rows` and for one row fewer, which between them make up
+    all but a few small counts exactly. For those, up to `tile.rows - 2` rows past the end are run.
+    """
+    tiles = (count + (tile.rows - 1)) // tile.rows
+    boundary = k.maximum(count - tiles * (tile.rows - 1), 0) * tile.rows
+    for rows, start, stop in (tile.rows, k.index(0), boundary), (tile.rows - 1, boundary, count):
+        with k.loop(start, stop, rows) as first:
+            yield first, Sums(k, rows, tile.vectors, element)

@@ -1,0 +1,151 @@
+"""The geometry of Winograd tiles, and the transforms into and out of their domain.
+
+A transform runs along the rows of a tile into a buffer that stays in the first cache, and then
+down its columns. Channels are the innermost loop of both passes, so addresses are worked out once
+for several vectors and memory is read in runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from faltung import winograd
+from faltung.cpu.jit.builder import Builder
+from faltung.cpu.jit.values import Index, Pointer, Value
+from faltung.cpu.kernels.addresses import Source
+from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask, pixel_tensors
+from faltung.cpu.linkage import Region, Span, Tensor
+from faltung.decomposition import Pieces
+from faltung.schedule.records import Transform
+
+# Channels are transformed this many bytes at a time: with 8x8 tiles the buffer takes 16 KiB.
+CHUNK_BYTES = 256
+
+
+class Tiling(NamedTuple):
+    """The tiles of one axis. A tile holds `m` outputs that lie `pieces.output_step` apart."""
+
+    transform: Transform
+    pieces: Pieces
+
+    @property
+    def algorithm(self) -> winograd.Algorithm:
+        """The programs of the transform."""
+        return winograd.algorithm(self.transform.m, self.transform.r)
+
+    @property
+    def period(self) -> int:
+        """The number of consecutive outputs that interleaved tiles cover between them."""
+        return self.transform.m * self.pieces.output_step
+
+    def round_up(self, outputs: Span) -> Value:
+        """Where the tiles of a range that starts a period end."""
+        return outputs.stop + (self.period - 1) - (outputs.size - 1) % self.period
+
+    def each_tile(self, k: Builder, outputs: Span) -> Iterator[Value]:
+        """Loop over the first outputs of the tiles in a range that starts a period."""
+        with k.loop(*outputs, self.period) as start:
+            phases = k.minimum(start + self.pieces.output_step, outputs.stop)
+            with k.loop(start, phases, never_empty=True) as first:
+                yield first
+
+
+class Corner(NamedTuple):
+    """The first output pixel of a tile."""
+
+    image: Value
+    row: Value
+    column: Value
+
+
+def apply(k: Builder, program: winograd.Program, values: Sequence[Value]) -> list[Value]:
+    """Emit a transform along one axis."""
+    return program(values, k.multiply_add)
+
+
+def _each_chunk(k: Builder, channels: Index, buffer: Pointer) -> Iterator[tuple[Value, Value, int]]:
+    chunk = CHUNK_BYTES * 8 // buffer.element.bits
+    with k.loop(0, channels, chunk, never_empty=True) as start:
+        yield start, k.minimum(channels - start, chunk), chunk
+
+
+def transform_input(
+    k: Builder,
+    source: Source,
+    down: Tiling,
+    across: Tiling,
+    corner: Corner,
+    channels: Span,
+    buffer: Pointer,
+    target: Pointer,
+    stride: Value,
+    *,
+    ragged: bool,
+) -> None:
+    """Transform a tile's inputs to `target[position * stride + piece * channels + channel]`.
+
+    The last vector of each position is written whole.
+    """
+    lanes, rows, columns = k.lanes(buffer.element), down.transform.size, across.transform.size
+    with (
+        k.loop(0, down.pieces.count, never_empty=True) as row_piece,
+        k.loop(0, across.pieces.count, never_empty=True) as column_piece,
+    ):
+        top = source.row(corner.row, down.pieces.first_tap(row_piece))
+        left = source.column(corner.column, across.pieces.first_tap(column_piece))
+        piece = target + (row_piece * across.pieces.count + column_piece) * channels.size
+        for start, count, chunk in _each_chunk(k, channels.size, buffer):
+            with k.loop(0, rows) as i:
+                row = top + i * down.pieces.input_step
+                pixels = [
+                    source.pixel(corner.image, row, left + j * across.pieces.input_step)
+                    for j in range(columns)
+                ]
+                with k.loop(0, count, lanes, never_empty=True) as c:
+                    mask = channel_mask(k, count - c, lanes, ragged=ragged)
+                    line = [(pixel + (channels.start + start + c)).load(lanes, mask) for pixel in pixels]
+                    for j, value in enumerate(apply(k, across.algorithm.input, line)):
+                        (buffer + (j * rows + i) * chunk + c).store(value)
+            with k.loop(0, columns) as j, k.loop(0, count, lanes, never_empty=True) as c:
+                line = [(buffer + (j * rows + i) * chunk + c).load(lanes) for i in range(rows)]
+                for i, value in enumerate(apply(k, down.algorithm.input, line)):
+                    (piece + (i * columns + j) * stride + start + c).store(value)
+
+
+def transform_output(
+    k: Builder,
+    products: Pointer,
+    stride: Value,
+    buffer: Pointer,
+    down: Tiling,
+    across: Tiling,
+    corner: Corner,
+    region: Region,
+    y: Tensor,
+    epilogue: Epilogue[Tensor],
+    *,
+    ragged: bool,
+) -> None:
+    """Finish a tile's outputs in the region from `products[position * stride + channel]`."""
+    lanes, rows, columns = k.lanes(buffer.element), down.transform.size, across.transform.size
+    row_step, column_step = down.pieces.output_step, across.pieces.output_step
+    for start, count, chunk in _each_chunk(k, region.channels.size, buffer):
+        with k.loop(0, columns) as j, k.loop(0, count, lanes, never_empty=True) as c:
+            cell = products + j * stride + start + c
+            line = [(cell + i * columns * stride).load(lanes) for i in range(rows)]
+            for i, value in enumerate(apply(k, down.algorithm.output, line)):
+                (buffer + (i * columns + j) * chunk + c).store(value)
+        with k.loop(0, down.transform.m) as i:
+            row = corner.row + i * row_step
+            with k.when(row < region.rows.stop), k.loop(0, count, lanes, never_empty=True) as c:
+                line = [(buffer + (i * columns + j) * chunk + c).load(lanes) for j in range(columns)]
+                mask = channel_mask(k, count - c, lanes, ragged=ragged)
+                finisher = Finisher(k, epilogue, region.channels.start + start + c, mask)
+                # Outputs past the edge are written onto the last one inside, which then follows.
+                totals = apply(k, across.algorithm.output, line)
+                last = (region.columns.stop - 1 - corner.column) // column_step
+                for j, total in reversed(list(enumerate(totals))):
+                    column = corner.column + k.minimum(last, j) * column_step
+                    pixel = [t.at(corner.image, row, column) for t in pixel_tensors(y, epilogue)]
+                    finisher.store(total, pixel)

@@ -1,0 +1,140 @@
+"""Fused Winograd convolution.
+
+A thread takes a block of tiles through the input transform, one matrix product for each position
+of the tile, and the output transform. The block lives in `positions + 1` slots: the inputs of
+position `p` are in slot `p + 1`, and its products overwrite slot `p`, whose inputs were used just
+before and are still in the first cache.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from faltung.cpu.jit.builder import Builder
+from faltung.cpu.jit.values import Pointer, Value
+from faltung.cpu.kernels.addresses import Source
+from faltung.cpu.kernels.epilogue import Epilogue
+from faltung.cpu.kernels.tile import Lookahead, each_tile
+from faltung.cpu.kernels.transforms import Corner, Tiling, transform_input, transform_output
+from faltung.cpu.linkage import Region, Span, Tensor
+from faltung.schedule.records import Tile
+
+
+class Block(NamedTuple):
+    """Scratch for up to `capacity` tiles, `slots[slot][tile][channel]`, and its strides."""
+
+    capacity: Value
+    slots: Pointer
+    slot_stride: Value
+    input_stride: Value
+    product_stride: Value
+    buffer: Pointer
+    corners: Pointer
+
+
+class Groups(NamedTuple):
+    """Channels in a group, and whether each count leaves a vector partly empty."""
+
+    inputs: Value
+    outputs: Value
+    ragged_inputs: bool
+    ragged_outputs: bool
+
+
+class Weights(NamedTuple):
+    """`packed[position][panel][depth]`, of which `depth_block` steps are summed at a time."""
+
+    packed: Tensor
+    position_stride: Value
+    depth: Value
+    depth_block: Value
+
+
+def _list_tiles(k: Builder, region: Region, down: Tiling, across: Tiling, into: Pointer) -> Value:
+    count = k.counter()
+    with k.loop(*region.images) as image:
+        for row in down.each_tile(k, region.rows):
+            for column in across.each_tile(k, region.columns):
+                for field, value in enumerate((image, row, column)):
+                    into[count.get() * 3 + field] = value
+                count.set(count.get() + 1)
+    return count.get()
+
+
+def _multiply(
+    k: Builder, tile: Tile, block: Block, tiles: Value, weights: Weights, panels: Span, positions: int
+) -> None:
+    """`products[position] = inputs[position] @ weights[position]` for every position."""
+    element, depth = block.slots.element, weights.depth
+    width = tile.vectors * k.lanes(element)
+
+    def panel_at(position: Value, panel: Value) -> Pointer:
+        return weights.packed.base + position * weights.position_stride + panel * depth * width
+
+    with (
+        k.loop(0, positions) as position,
+        k.loop(*panels, never_empty=True) as panel,
+        k.loop(0, depth, weights.depth_block, never_empty=True) as start,
+    ):
+        steps = k.minimum(depth - start, weights.depth_block)
+        current = panel_at(position, panel) + start * width
+        is_last = (start + steps).eq(depth) & (panel + 1).eq(panels.stop)
+        following = panel_at((position + 1) % positions, panels.start)
+        ahead = Lookahead(k, tile, tiles, k.choose(is_last, following, current + steps * width))
+        inputs = block.slots + (position + 1) * block.slot_stride + start
+        products = block.slots + position * block.slot_stride + (panel - panels.start) * width
+        for first, sums in each_tile(k, tile, tiles, element):
+            rows = [first + r for r in range(sums.rows)]
+            sums.add_products([inputs + r * block.input_stride for r in rows], current, steps, ahead)
+            cells = [products + r * block.product_stride for r in rows]
+            with k.when(start > 0):
+                sums.add_from(cells)
+            sums.store(cells)
+
+
+def winograd(
+    k: Builder,
+    region: Region,
+    *,
+    source: Source,
+    weights: Weights,
+    y: Tensor,
+    epilogue: Epilogue[Tensor],
+    down: Tiling,
+    across: Tiling,
+    groups: Groups,
+    tile: Tile,
+    block: Block,
+) -> None:
+    """`y = epilogue(x * w)` for a region that starts at a tile and a panel, within one group.
+
+    Channels are innermost in all tensors, and `y` overlaps nothing that is read.
+    """
+    width = tile.vectors * k.lanes(y.element)
+    group = region.channels.start // groups.outputs
+    inputs = Span(group * groups.inputs, (group + 1) * groups.inputs)
+    first_panel = group * ((groups.outputs + (width - 1)) // width)
+    first_panel += region.channels.start % groups.outputs // width
+    panels = Span(first_panel, first_panel + (region.channels.size + (width - 1)) // width)
+
+    def corner(number: Value) -> Corner:
+        return Corner(*(block.corners[number * 3 + field] for field in range(3)))
+
+    total = _list_tiles(k, region, down, across, block.corners)
+    blocks = (total + block.capacity - 1) // block.capacity
+    with k.loop(0, blocks) as number:
+        first = total * number // blocks
+        tiles = total * (number + 1) // blocks - first
+        with k.loop(0, tiles, never_empty=True) as t:
+            target = block.slots + block.slot_stride + t * block.input_stride
+            transform_input(
+                k, source, down, across, corner(first + t), inputs,
+                block.buffer, target, block.slot_stride, ragged=groups.ragged_inputs,
+            )  # fmt: skip
+        positions = down.transform.size * across.transform.size
+        _multiply(k, tile, block, tiles, weights, panels, positions)
+        with k.loop(0, tiles, never_empty=True) as t:
+            transform_output(
+                k, block.slots + t * block.product_stride, block.slot_stride, block.buffer,
+                down, across, corner(first + t), region, y, epilogue, ragged=groups.ragged_outputs,
+            )  # fmt: skip

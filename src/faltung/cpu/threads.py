@@ -1,0 +1,131 @@
+"""The threads that run plans.
+
+Workers are started and put to sleep through CPython's portable thread and lock functions, but
+they live in native code and never take the GIL.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from faltung.cpu import executor, memory
+from faltung.cpu.executor import Job, Seat
+from faltung.cpu.jit import compiler
+from faltung.cpu.jit.builder import Builder
+from faltung.cpu.jit.target import host
+from faltung.cpu.machine import MAX_THREADS
+
+_POINTER = ctypes.c_void_p
+
+
+def _python_api(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _held_lock() -> int:
+    lock: int = _python_api("PyThread_allocate_lock", _POINTER)()
+    _python_api("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)(lock, 0)
+    return lock
+
+
+@functools.cache
+def _native(function: Callable[[Builder], None], parameters: int) -> int:
+    def generate() -> str:
+        k = Builder(host(), function.__name__, parameters)
+        function(k)
+        return k.module()
+
+    return compiler.load(function.__name__, f"executor.{function.__name__}", host(), generate)
+
+
+class Team:
+    """A caller's seat and those of its workers, with the memory of each. One run at a time."""
+
+    def __init__(self, seats: int) -> None:
+        self._words = memory.pages(8 * (Job.SEATS + seats * Seat.WORDS)).view(np.int64)
+        self._seats = self._words[Job.SEATS :].reshape(seats, Seat.WORDS)
+        self._job = memory.address(self._words)
+        self._memory: list[NDArray[np.uint8]] = []
+        self._scratch_bytes = 0
+        self._lead = ctypes.CFUNCTYPE(ctypes.c_int64, *[_POINTER] * 4)(_native(executor.lead, 4))
+        for at, name in (Job.ACQUIRE, "acquire_lock_timed"), (Job.RELEASE, "release_lock"):
+            self._words[at] = ctypes.cast(ctypes.pythonapi[f"PyThread_{name}"], _POINTER).value
+        self._words[Job.NAP_LOCK] = _held_lock()
+
+    def _hire(self, number: int) -> None:
+        """Start a worker. If the system refuses, the others take its share."""
+        seat = self._seats[number]
+        seat[[Seat.JOB, Seat.NUMBER, Seat.LOCK]] = self._job, number, _held_lock()
+        # Workers outlive the interpreter's objects, so the words that they watch are never freed.
+        _python_api("Py_IncRef", None, ctypes.py_object)(self._words)
+        start = _python_api("PyThread_start_new_thread", ctypes.c_ulong, _POINTER, _POINTER)
+        start(_native(executor.follow, 1), memory.address(seat))
+
+    def _grow(self, threads: int, scratch_bytes: int) -> None:
+        known, scratch_bytes = len(self._memory), max(scratch_bytes, self._scratch_bytes)
+        self._scratch_bytes = -1  # if this is interrupted, the next run starts over
+        self._memory = [memory.pages(scratch_bytes) for _ in range(max(known, threads))]
+        self._seats[: len(self._memory), Seat.MEMORY] = list(map(memory.address, self._memory))
+        self._scratch_bytes = scratch_bytes
+        for number in range(max(known, 1), threads):
+            self._hire(number)
+
+    def run(self, program: int, buffers: bytes, threads: int, scratch_bytes: int) -> None:
+        """Run a program to its end. After an exception, such as Ctrl-C, no thread is left in it."""
+        if threads > len(self._memory) or scratch_bytes > self._scratch_bytes:
+            self._grow(threads, scratch_bytes)
+        unfinished = True
+        try:
+            unfinished = self._lead(self._job, program, buffers, threads)
+            while unfinished:
+                unfinished = self._lead(self._job, None, None, None)
+        finally:
+            if unfinished:
+                self._words[Job.CANCELLED] = 1
+                self._lead(self._job, None, None, None)
+
+
+class _Pool:
+    """The process's one team with workers, and lone seats for callers who do not get it."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock = threading.Lock()
+        self.team: Team | None = None
+        self.idle: list[Team] = []
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.reset)
+
+
+def run(program: int, buffers: bytes, threads: int, scratch_bytes: int) -> None:
+    """Run a program. While another caller has the workers, this one computes on its own."""
+    lock, idle = _pool.lock, _pool.idle
+    if threads > 1 and lock.acquire(blocking=False):
+        try:
+            if _pool.team is None:
+                _pool.team = Team(MAX_THREADS)
+            _pool.team.run(program, buffers, threads, scratch_bytes)
+        finally:
+            lock.release()
+        return
+    try:
+        team = idle.pop()
+    except IndexError:
+        team = Team(1)
+    try:
+        team.run(program, buffers, 1, scratch_bytes)
+    finally:
+        idle.append(team)

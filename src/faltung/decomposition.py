@@ -1,0 +1,50 @@
+"""Any sliding window as a sum of small ones with stride 1 and no dilation.
+
+With `g = gcd(stride, dilation)`, outputs that lie `dilation / g` apart read inputs that lie
+`lcm(stride, dilation)` apart, and so do taps that lie `stride / g` apart. A run of such taps, a
+*piece*, is therefore a plain convolution between one *phase* of the input and one of the output.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from faltung.workload import Axis
+
+
+class Pieces(NamedTuple):
+    """How the taps of one axis fall into pieces of `taps` each.
+
+    Piece `p` holds the kernel's taps `first_tap(p) + i * tap_step` for `i < taps`; those past the
+    end of the kernel are zero.
+    """
+
+    count: int
+    taps: int
+    tap_step: int
+    output_step: int
+    input_step: int
+
+    def first_tap(self, piece: int) -> int:
+        """The first kernel tap of a piece."""
+        return piece // self.tap_step * self.tap_step * self.taps + piece % self.tap_step
+
+    @property
+    def kernel(self) -> int:
+        """The length of the kernel with the zeros that fill its pieces."""
+        return self.first_tap(self.count - 1) + (self.taps - 1) * self.tap_step + 1
+
+
+def longest_piece(axis: Axis) -> int:
+    """The most taps that one piece of this axis could hold."""
+    return -(-axis.kernel // (axis.stride // math.gcd(axis.stride, axis.dilation)))
+
+
+def decompose(axis: Axis, taps: int) -> Pieces:
+    """Cut the kernel of an axis into pieces of `taps` each."""
+    common = math.gcd(axis.stride, axis.dilation)
+    tap_step, output_step = axis.stride // common, axis.dilation // common
+    rounds, rest = divmod(axis.kernel, taps * tap_step)
+    count = rounds * tap_step + min(rest, tap_step)
+    return Pieces(count, taps, tap_step, output_step, axis.stride * output_step)

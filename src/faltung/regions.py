@@ -1,0 +1,94 @@
+"""Grids of 4-D boxes: how an output is cut into work items."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from faltung.workload import Axis
+
+Ranges = Sequence[tuple[int, int]]
+
+
+def ceil_div(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    """The first multiple from `a` up."""
+    return ceil_div(a, multiple) * multiple
+
+
+def split(size: int, parts: int = 1, unit: int = 1) -> Ranges:
+    """Cut `range(size)` at multiples of `unit` into at most `parts` nearly equal ranges."""
+    units = ceil_div(size, unit)
+    parts = min(parts, units)
+    return list(pairwise(min(ceil_div(units * i, parts) * unit, size) for i in range(parts + 1)))\
+        if parts else []
+
+
+class Regions(NamedTuple):
+    """Ranges along each axis of an NHWC tensor. Each combination of four is one work item."""
+
+    images: Ranges
+    rows: Ranges
+    columns: Ranges
+    channels: Ranges
+
+    @property
+    def items(self) -> int:
+        """The number of boxes."""
+        return math.prod(map(len, self))
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        """A shape that holds any of the boxes."""
+        return tuple(max((stop - start for start, stop in axis), default=0) for axis in self)
+
+    @property
+    def pixels(self) -> int:
+        """The most pixels in one box."""
+        return math.prod(self.extent[:3])
+
+    def windows(self, height: Axis, width: Axis, *, clip: bool = True) -> Regions:
+        """The inputs that a sliding window reads for these outputs, less the padding if `clip`."""
+
+        def reach(axis: Axis, ranges: Ranges) -> Ranges:
+            spans = [axis.window(*span) for span in ranges]
+            if not clip:
+                return spans
+            size = axis.size
+            return [(min(max(start, 0), size), min(max(stop, 0), size)) for start, stop in spans]
+
+        return self._replace(rows=reach(height, self.rows), columns=reach(width, self.columns))
+
+    def with_channels(self, rule: Callable[[int, int], tuple[int, int]]) -> Regions:
+        """The same pixels, with each range of channels mapped to another."""
+        return self._replace(channels=[rule(*span) for span in self.channels])
+
+
+def cut(sizes: Sequence[int], capacity: int) -> list[int]:
+    """Parts along each axis for boxes of at most `capacity`, keeping the last axes whole."""
+    parts = []
+    for size in reversed(sizes):
+        parts.append(ceil_div(size, max(capacity, 1)))
+        capacity //= ceil_div(size, parts[-1]) if size else 1
+    return parts[::-1]
+
+
+def spread(shape: Sequence[int], threads: int, capacity: int, channel_unit: int = 0) -> Regions:
+    """Boxes of at most about `capacity` elements, in a number that threads can share evenly.
+
+    Channels stay whole unless a `channel_unit` says where they may be cut.
+    """
+    unit = channel_unit or max(shape[3], 1)
+    sizes = (*shape[:3], ceil_div(shape[3], unit))
+    parts = cut(sizes, capacity // unit)
+    if 1 < math.prod(parts) < 8 * threads:
+        axis = next(i for i in (3, 2, 1, 0) if parts[i] > 1)
+        share = threads // math.gcd(threads, math.prod(parts) // parts[axis])
+        parts[axis] = round_up(parts[axis], share)
+    return Regions(*map(split, shape, parts, (1, 1, 1, unit)))

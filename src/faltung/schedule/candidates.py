@@ -1,0 +1,96 @@
+"""The schedules that can serve a workload, each with the reason if it may not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from faltung.decomposition import decompose, longest_piece
+from faltung.regions import ceil_div, round_up
+from faltung.schedule.records import Cpu, Schedule, Tile, Transform
+from faltung.winograd import error_growth
+from faltung.workload import Axis, Workload
+
+# Transforms of more points round too badly in float32.
+LARGEST_TRANSFORM = 8
+# The depthwise kernel is unrolled over a row of the window and the inputs of a group.
+LONGEST_DEPTHWISE_ROW = 64
+# The outlier guard maps all inputs under a set of interleaved tiles.
+LARGEST_TILE_REACH = 1 << 22
+# The first layer of a network, whose window is summed a row at a time.
+MOST_NARROW_CHANNELS = 4
+
+
+def register_tile(outputs: int, lanes: int, registers: int) -> Tile:
+    """The tile that gets through `outputs` channels in the fewest cycles a pixel."""
+
+    def tile(vectors: int) -> Tile:
+        # Beside the sums there are `vectors` weights and one input. Each row also needs a general
+        # register, of which x86 can spare eight, or six when prefetching keeps up with wide panels.
+        return Tile(min((registers - 1) // vectors - 1, 8 if vectors < 3 else 6), vectors)
+
+    def cost(tile: Tile) -> float:
+        loads = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
+        return round_up(outputs, tile.vectors * lanes) * (1 + loads**2 / 3)
+
+    return min(map(tile, range(1, 6 if registers >= 32 else 4)), key=cost)
+
+
+def _depth(steps: int, tile: Tile, cpu: Cpu) -> int:
+    """Equal blocks of the sum whose weights take about two thirds of the first cache."""
+    most = cpu.l1_bytes * 2 // 3 // (tile.vectors * cpu.vector_bytes)
+    return ceil_div(steps, ceil_div(steps, most))
+
+
+def is_narrow(workload: Workload) -> bool:
+    """Whether pixels are so short that a whole row of the window makes a better run."""
+    return (
+        workload.in_channels <= MOST_NARROW_CHANNELS
+        and workload.groups == 1
+        and workload.width.kernel > 1
+        and all(a.dilation == 1 and a.stride <= a.kernel for a in (workload.height, workload.width))
+    )
+
+
+def plain_schedules(workload: Workload, lanes: int, cpu: Cpu) -> Iterator[Schedule]:
+    """The schedules that do all the multiplications."""
+    inputs, outputs = workload.group_inputs, workload.group_outputs
+    tile = register_tile(outputs, lanes, cpu.registers)
+    depth = _depth(workload.taps * inputs, tile, cpu)
+    yield Schedule("direct", tile, depth)
+    yield Schedule("im2col", tile, depth)
+    if (
+        workload.groups > 1
+        and max(inputs, outputs) <= lanes // 2
+        and workload.width.kernel * inputs <= LONGEST_DEPTHWISE_ROW
+    ):
+        for pixels in 8, 7, 4:
+            yield Schedule("depthwise", Tile(pixels, 1))
+
+
+def _transform(axis: Axis, m: int) -> Transform:
+    """F(m, r) with the fewest products for an axis. An axis of single taps is not transformed."""
+    longest = min(longest_piece(axis), LARGEST_TRANSFORM + 1 - m)
+    r = min(range(longest, 0, -1), key=lambda r: decompose(axis, r).count * (m + r - 1))
+    return Transform(m, r) if r > 1 else Transform(1, 1)
+
+
+def winograd_schedule(workload: Workload, m: int, lanes: int, cpu: Cpu) -> Schedule | str:
+    """Winograd with `m` outputs a side, or the reason why it cannot serve."""
+    axes = workload.height, workload.width
+    transforms = tuple(_transform(axis, m) for axis in axes)
+    if all(transform.r == 1 for transform in transforms):
+        return "no two taps of the kernel meet the same inputs"
+    pieces = [decompose(axis, t.r) for axis, t in zip(axes, transforms, strict=True)]
+    if math.prod(p.input_step * m + a.span for p, a in zip(pieces, axes, strict=True)) > (
+        LARGEST_TILE_REACH
+    ):
+        return "the stride or dilation spreads a tile too widely"
+    tile = register_tile(workload.group_outputs, lanes, cpu.registers)
+    steps = pieces[0].count * pieces[1].count * workload.group_inputs
+    return Schedule("winograd", tile, _depth(steps, tile, cpu), transforms)
+
+
+def growth(schedule: Schedule) -> float:
+    """How many times a schedule's rounding error is that of a direct sum."""
+    return math.prod(error_growth(t.m, t.r) for t in schedule.transforms)

@@ -1,0 +1,59 @@
+"""The default schedule of a workload."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.schedule import cost
+from faltung.schedule.candidates import plain_schedules, winograd_schedule
+from faltung.schedule.records import Cpu, Schedule
+from faltung.workload import Workload
+
+# The largest error over the largest output that a default schedule may have on ordinary data.
+ERROR_BOUND = 3e-5
+WINOGRAD_TILES = (2, 4, 6)
+ALGORITHMS = ("auto", "direct", "im2col", "winograd", *(f"winograd{m}" for m in WINOGRAD_TILES))
+
+
+class Choice(NamedTuple):
+    """A schedule, and the names of the others with the reason why each lost."""
+
+    schedule: Schedule
+    rivals: list[tuple[str, str]]
+
+
+@functools.lru_cache(4096)
+def choose(workload: Workload, dtype: np.dtype[Any], cpu: Cpu, algorithm: str = "auto") -> Choice:
+    """The quickest schedule that `algorithm` allows. It depends on nothing but the arguments."""
+    lanes = cpu.vector_bytes // dtype.itemsize
+    offers: list[tuple[str, Schedule | str]] = [
+        ("im2col" if schedule.algorithm == "im2col" else "direct", schedule)
+        for schedule in plain_schedules(workload, lanes, cpu)
+    ]
+    offers += [(f"winograd{m}", winograd_schedule(workload, m, lanes, cpu)) for m in WINOGRAD_TILES]
+
+    times: dict[Schedule, float] = {}
+    refusals: dict[str, str] = {}
+    for name, offer in offers:
+        if algorithm != "auto" and not name.startswith(algorithm):
+            refusals[name] = f"algorithm={algorithm!r} was asked for"
+        elif isinstance(offer, str):
+            refusals[name] = offer
+        elif name != algorithm and cost.relative_error(offer, dtype.itemsize) > ERROR_BOUND:
+            refusals[name] = f"its error could exceed {ERROR_BOUND:g}"
+        else:
+            times[offer] = cost.cycles(workload, offer, dtype.itemsize, cpu)
+    if not times:
+        reason = next(why for name, why in refusals.items() if name.startswith(algorithm))
+        raise ValueError(f"algorithm={algorithm!r} cannot serve this convolution: {reason}")
+
+    best, *others = sorted(times, key=times.__getitem__)
+    slower: dict[str, str] = {}
+    for other in others:
+        ratio = times[other] / max(times[best], 1)
+        slower.setdefault(str(other), f"an estimated {ratio:.2f} times the time")
+    slower.pop(str(best), None)
+    return Choice(best, [*slower.items(), *refusals.items()])

@@ -1,0 +1,121 @@
+"""Estimates of a schedule's time and rounding error, made without running anything."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from faltung.decomposition import decompose
+from faltung.regions import ceil_div
+from faltung.schedule.candidates import growth, is_narrow
+from faltung.schedule.partition import Costs
+from faltung.schedule.records import Cpu, Schedule
+from faltung.workload import Workload
+
+# Measured on Zen 5, for one core while all are busy.
+PRODUCTS_PER_CYCLE = 2  # vector multiply-adds
+STREAMED_BYTES_PER_CYCLE = 14  # weights from the last cache or from memory
+TRANSFORM_CYCLES = 4.0  # for each vector that enters or leaves the transformed domain
+
+
+class Load(NamedTuple):
+    """A layer as units of pixels times panels of weights, with what each costs.
+
+    `capacity` is the number of units that one pass over the weights should serve.
+    """
+
+    units: int
+    panels: int
+    capacity: int
+    costs: Costs
+
+    @property
+    def cycles(self) -> float:
+        """The time of the whole layer on one core."""
+        passes = ceil_div(self.units, self.capacity)
+        return passes * self.costs.of(self.units / max(passes, 1), self.panels)
+
+
+def _direct(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> Load:
+    tile, lanes = schedule.tile, cpu.vector_bytes // itemsize
+    steps = workload.taps * workload.group_inputs
+    panels = workload.groups * ceil_div(workload.group_outputs, tile.vectors * lanes)
+    runs = workload.height.kernel if is_narrow(workload) else workload.taps
+    pixel_bytes = workload.in_channels * itemsize * workload.height.stride * workload.width.stride
+    unit = 1.0 * runs
+    if schedule.algorithm == "im2col":
+        copies = workload.groups * workload.taps * (8 + 2 * ceil_div(workload.group_inputs, lanes))
+        runs, pixel_bytes, unit = 1, steps * workload.groups * itemsize, copies
+    # A lone vector of outputs waits for the loads of its inputs.
+    product = steps * max(tile.vectors, 1.25) / PRODUCTS_PER_CYCLE + 2 * runs + 2 * tile.vectors
+    panel_bytes = steps * tile.vectors * cpu.vector_bytes
+    # The pixels' inputs and addresses stay in the second cache while the panels pass. But a pass
+    # has to serve enough pixels to hide the streaming of the weights.
+    capacity = min(max(cpu.l2_bytes // 3 // (pixel_bytes + 8 * runs), 96), 768)
+    capacity = max(min(capacity, cpu.l2_bytes // (8 * runs)), tile.rows)
+    panel = 0.5 * panel_bytes / STREAMED_BYTES_PER_CYCLE
+    return Load(workload.pixels, panels, capacity, Costs(unit + pixel_bytes / 64, panel, product))
+
+
+def _depthwise(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> Load:
+    pixels, lanes = schedule.tile.rows, cpu.vector_bytes // itemsize
+    groups = lanes // max(workload.group_inputs, workload.group_outputs)
+    strips = workload.batch * workload.height.output * ceil_div(workload.width.output, pixels)
+    product = workload.taps * workload.group_inputs * (pixels + 2) / PRODUCTS_PER_CYCLE + 3 * pixels
+    strip_bytes = pixels * workload.in_channels * itemsize
+    capacity = max(cpu.l2_bytes // 4 // strip_bytes, 16)
+    return Load(strips, ceil_div(workload.groups, groups), capacity, Costs(60, 50, product))
+
+
+def tiles_along(workload: Workload, schedule: Schedule) -> list[int]:
+    """The number of Winograd tiles down and across one image."""
+    counts = []
+    for axis, transform in zip((workload.height, workload.width), schedule.transforms, strict=True):
+        phases = decompose(axis, transform.r).output_step
+        periods, rest = divmod(axis.output, transform.m * phases)
+        counts.append(periods * phases + min(rest, phases))
+    return counts
+
+
+def winograd_steps(workload: Workload, schedule: Schedule) -> int:
+    """The length of the sum at each position of a tile."""
+    axes = zip((workload.height, workload.width), schedule.transforms, strict=True)
+    return workload.group_inputs * math.prod(decompose(axis, t.r).count for axis, t in axes)
+
+
+def _winograd(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> Load:
+    """The load of one group."""
+    tile, lanes = schedule.tile, cpu.vector_bytes // itemsize
+    positions = math.prod(transform.size for transform in schedule.transforms)
+    steps, outputs = winograd_steps(workload, schedule), workload.group_outputs
+    panels = ceil_div(outputs, tile.vectors * lanes)
+    panel_bytes = positions * steps * tile.vectors * cpu.vector_bytes
+    tile_bytes = positions * max(steps, outputs) * itemsize
+    streamed = panels * panel_bytes > cpu.l2_bytes // 2
+    capacity = min(max(cpu.l2_bytes // 3 // tile_bytes, 8 * tile.rows if streamed else 2 * tile.rows), 8 * tile.rows)
+    import os
+    capacity = int(os.environ.get("CAP", capacity))
+    vectors = steps // workload.group_inputs * ceil_div(workload.group_inputs, lanes)
+    unit = positions * vectors * TRANSFORM_CYCLES + 300
+    product = positions * tile.vectors * (steps / PRODUCTS_PER_CYCLE + TRANSFORM_CYCLES)
+    panel = panel_bytes / STREAMED_BYTES_PER_CYCLE * (0.6 if streamed else 0.2)
+    tiles = workload.batch * math.prod(tiles_along(workload, schedule))
+    return Load(tiles, panels, capacity, Costs(unit, panel, product))
+
+
+def load(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> Load:
+    """The work of a schedule; for Winograd, of one group."""
+    model = {"winograd": _winograd, "depthwise": _depthwise}.get(schedule.algorithm, _direct)
+    return model(workload, schedule, itemsize, cpu)
+
+
+def cycles(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> float:
+    """The estimated time on one core. It ignores the thread count, so results cannot follow it."""
+    copies = workload.groups if schedule.algorithm == "winograd" else 1
+    return copies * load(workload, schedule, itemsize, cpu).cycles
+
+
+def relative_error(schedule: Schedule, itemsize: int) -> float:
+    """The largest error over the largest output that ordinary data should show."""
+    epsilon = 2.0 ** {4: -24, 8: -53}[itemsize]
+    return 0.6 * epsilon * growth(schedule) * math.sqrt(max(schedule.depth, 16))

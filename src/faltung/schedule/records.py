@@ -1,0 +1,57 @@
+"""How a convolution is computed, as frozen data that emits no code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Cpu:
+    """What schedules know of a processor."""
+
+    vector_bytes: int
+    registers: int
+    l1_bytes: int
+    l2_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """The sums that stay in registers: `rows` pixels by `vectors` vectors of output channels."""
+
+    rows: int
+    vectors: int
+
+
+@dataclass(frozen=True, slots=True)
+class Transform:
+    """Winograd's F(m, r) along one axis: `m` outputs of a piece of `r` taps."""
+
+    m: int
+    r: int
+
+    @property
+    def size(self) -> int:
+        """The number of inputs, and of products."""
+        return self.m + self.r - 1
+
+    def __str__(self) -> str:
+        return f"F({self.m},{self.r})"
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """An algorithm with all that decides its code, its packed weights and its rounding.
+
+    It holds no image size, so it names a size class. `depth` is the number of products that are
+    summed in registers before they join the rest.
+    """
+
+    algorithm: str
+    tile: Tile
+    depth: int = 0
+    transforms: tuple[Transform, ...] = ()
+
+    def __str__(self) -> str:
+        transforms = " x ".join(map(str, dict.fromkeys(self.transforms)))
+        return f"{self.algorithm} {transforms}".strip()
