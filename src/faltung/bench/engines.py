@@ -1,0 +1,203 @@
+"""One class for each engine, set up for true float32, a given thread count and no telemetry.
+
+An engine is made in a process of its own, so each class imports its library only then.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from importlib import metadata, util
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import ClassVar
+
+import numpy as np
+
+from faltung.bench.model import Array, Model, Options, Runner
+
+
+class Engine(ABC):
+    """Something that runs models."""
+
+    title: ClassVar[str]
+    packages: ClassVar[tuple[str, ...]]
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @classmethod
+    def version(cls) -> str | None:
+        """The engine's version, or None unless all its packages are installed."""
+        try:
+            versions = [metadata.version(package) for package in cls.packages]
+        except metadata.PackageNotFoundError:
+            return None
+        return versions[0]
+
+    @abstractmethod
+    def prepare(self, model: Model) -> Runner:
+        """Do everything that a user would do once, before calling the model many times."""
+
+
+class Faltung(Engine):
+    title = "Faltung"
+    packages = ("faltung",)
+
+    def prepare(self, model: Model) -> Runner:
+        return model.to_faltung(self.options)
+
+
+class PyTorch(Engine):
+    title = "PyTorch"
+    packages = ("torch",)
+
+    def prepare(self, model: Model) -> Runner:
+        import torch
+
+        torch.set_num_threads(self.options.threads)
+        torch.set_grad_enabled(False)
+        layout = torch.channels_last if self.options.layout == "NHWC" else torch.contiguous_format
+        module = model.to_torch(layout)
+        x = torch.from_numpy(model.input()).contiguous(memory_format=layout)
+        return Runner(lambda: module(x).numpy())
+
+
+class OnnxRuntime(Engine):
+    title = "ORT"
+    packages = ("onnxruntime",)
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        import onnxruntime
+
+        # With a pool for each session, one session's idle threads would spin against the next's.
+        onnxruntime.set_global_thread_pool_sizes(options.threads, 1)
+
+    def prepare(self, model: Model) -> Runner:
+        import onnxruntime
+
+        settings = onnxruntime.SessionOptions()
+        settings.use_per_session_threads = False
+        session = onnxruntime.InferenceSession(
+            model.to_onnx().SerializeToString(), settings, providers=["CPUExecutionProvider"]
+        )
+        feeds = {session.get_inputs()[0].name: model.input()}
+        return Runner(lambda: session.run(None, feeds)[0])
+
+
+class OpenVino(Engine):
+    title = "OpenVINO"
+    packages = ("openvino",)
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        # Importing openvino sends a usage event, unless importing this package fails.
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        import openvino
+
+        self._core = openvino.Core()
+
+    def prepare(self, model: Model) -> Runner:
+        settings = {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": self.options.threads,
+            # Otherwise it caps the thread count at the number of physical cores.
+            "ENABLE_HYPER_THREADING": True,
+        }
+        network = self._core.read_model(model.to_onnx().SerializeToString())
+        request = self._core.compile_model(network, "CPU", settings).create_infer_request()
+        x = model.input()
+        return Runner(lambda: request.infer([x], share_inputs=True, share_outputs=True)[0])
+
+
+class Mnn(Engine):
+    title = "MNN"
+    packages = ("MNN",)
+
+    def prepare(self, model: Model) -> Runner:
+        import _tools  # The converter itself: the `mnnconvert` command also uploads a usage log.
+        import MNN
+
+        with TemporaryDirectory() as folder:
+            source, target = _save(model, folder), str(Path(folder, "model.mnn"))
+            _tools.mnnconvert(["", "-f", "ONNX", "--modelFile", source, "--MNNModel", target])
+            interpreter = MNN.Interpreter(target)
+        session = interpreter.createSession(
+            {"backend": "CPU", "precision": "high", "numThread": self.options.threads}
+        )
+        x = model.input()
+        first, last = interpreter.getSessionInput(session), interpreter.getSessionOutput(session)
+        nchw = MNN.Tensor_DimensionType_Caffe
+        given = MNN.Tensor(x.shape, MNN.Halide_Type_Float, x, nchw)
+        taken = MNN.Tensor(last.getShape(), MNN.Halide_Type_Float, nchw)
+
+        def run() -> Array:
+            first.copyFrom(given)
+            if status := interpreter.runSession(session):
+                raise RuntimeError(f"runSession returned {status}")
+            last.copyToHostTensor(taken)
+            return np.array(taken.getNumpyData())  # A copy: the view does not keep `taken` alive.
+
+        return Runner(run)
+
+
+class Ncnn(Engine):
+    title = "ncnn"
+    packages = ("ncnn", "pnnx")
+
+    def prepare(self, model: Model) -> Runner:
+        import ncnn
+
+        x = model.input()
+        net = ncnn.Net()
+        net.opt.num_threads = self.options.threads
+        net.opt.use_vulkan_compute = False
+        for option in ("fp16_packed", "fp16_storage", "fp16_arithmetic"):
+            setattr(net.opt, f"use_{option}", False)
+        net.opt.use_bf16_packed = net.opt.use_bf16_storage = False
+
+        # The converter is run directly, because its Python wrapper imports PyTorch.
+        package = util.find_spec("pnnx")
+        converter = Path(str(package and package.origin)).with_name("pnnx")
+        with TemporaryDirectory() as folder:
+            command = [str(converter), _save(model, folder), f"inputshape={list(x.shape)}"]
+            subprocess.run([*command, "fp16=0"], cwd=folder, check=True)
+            stem = Path(folder, "model.ncnn")
+            if net.load_param(f"{stem}.param") or net.load_model(f"{stem}.bin"):
+                raise RuntimeError("cannot load the converted model")
+
+        def run() -> Array:
+            with net.create_extractor() as extractor:
+                given = ncnn.Mat(x, batch_index=0).clone()
+                extractor.input("in0", given)
+                status, y = extractor.extract("out0")
+            if status:
+                raise RuntimeError(f"extract returned {status}")
+            return np.asarray(y.numpy(batch_index=0))
+
+        return Runner(run)
+
+
+PEERS: dict[str, type[Engine]] = {
+    "torch": PyTorch,
+    "onnxruntime": OnnxRuntime,
+    "openvino": OpenVino,
+    "mnn": Mnn,
+    "ncnn": Ncnn,
+}
+
+
+def installed_peers() -> dict[str, str]:
+    """The version of each peer that is installed, by its key in `PEERS`."""
+    return {name: version for name, peer in PEERS.items() if (version := peer.version())}
+
+
+def _save(model: Model, folder: str) -> str:
+    path = Path(folder, "model.onnx")
+    path.write_bytes(model.to_onnx().SerializeToString())
+    return str(path)

@@ -1,0 +1,75 @@
+"""The costs around a convolution: first calls, a new image size, and the overhead of a call."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+import timeit
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+import faltung
+from faltung.bench.layer import conv_arguments, random_parameters
+from faltung.bench.model import Options
+from faltung.bench.worker import Worker
+from faltung.cpu.jit import compiler
+from faltung.notation import parse_workload
+from faltung.workload import Workload
+
+TINY = parse_workload("1x8x4x4,3x3,p1")
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Seconds that a layer takes, each in a process that has only imported Faltung."""
+
+    cold: float
+    """Making the layer and calling it, with an empty kernel cache."""
+    cached: float
+    """The same with the kernels on disk."""
+    loading: float
+    """The part of `cached` that goes on loading kernels."""
+    steady: float
+    """A later call."""
+    new_size: float
+    """What the first call on an image two pixels higher and wider takes beyond later ones."""
+    new_size_kernels: int
+    """The kernels that this image needed compiled: none if it is in the same size class."""
+
+
+def measure_latency(workload: Workload, options: Options, time_limit: float) -> Latency:
+    """Measure a layer in two new processes that share a new kernel cache."""
+    with tempfile.TemporaryDirectory(prefix="faltung-") as cache:
+        runs = []
+        for _ in range(2):
+            with Worker(time_limit) as worker:
+                runs.append(worker.call(_first_calls, workload, options, cache))
+    empty, filled = runs
+    return replace(empty, cached=filled.cached, loading=filled.loading)
+
+
+def measure_overhead(options: Options) -> float:
+    """Seconds for a prepared call on `TINY`, whose arithmetic is next to nothing."""
+    conv = faltung.Conv2d(*random_parameters(TINY, seed=0), **conv_arguments(TINY, options))
+    x, calls = np.ones(TINY.input_shape, np.float32), 1000
+    return min(timeit.repeat(lambda: conv(x), number=calls, repeat=7)) / calls
+
+
+def _first_calls(workload: Workload, options: Options, cache: str) -> Latency:
+    """Runs in a new process. The first call counts as both cold and cached: the caller knows."""
+    os.environ["FALTUNG_CACHE_DIR"] = cache
+    parameters = random_parameters(workload, seed=0)
+    x = np.ones(workload.input_shape, np.float32)
+    larger = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
+
+    start = time.perf_counter()
+    conv = faltung.Conv2d(*parameters, **conv_arguments(workload, options))
+    conv(x)
+    first = time.perf_counter() - start
+    before = replace(compiler.statistics)
+    steady = min(timeit.repeat(lambda: conv(x), number=1, repeat=10))
+    resized, *later = timeit.repeat(lambda: conv(larger), number=1, repeat=10)
+    kernels = compiler.statistics.compiled - before.compiled
+    return Latency(first, first, before.seconds, steady, resized - min(later), kernels)

@@ -1,0 +1,91 @@
+"""Named lists of layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from faltung.notation import parse_workload
+from faltung.workload import Axis, Workload
+
+
+def _layer(inputs: int, outputs: int, size: int, kernel: int, stride: int, groups: int) -> Workload:
+    axis = Axis(size, kernel, stride, before=kernel // 2, after=kernel // 2)
+    return Workload(1, inputs, outputs, groups, axis, axis)
+
+
+def _resnet50() -> Iterator[Workload]:
+    """All but the stride-1 3x3 layers, in the variant whose 3x3 layers do the striding."""
+    yield _layer(3, 64, 224, 7, 2, 1)
+    channels, size = 64, 56
+    for width, stride in ((64, 1), (128, 2), (256, 2), (512, 2)):
+        yield _layer(channels, width, size, 1, 1, 1)
+        if stride > 1:
+            yield _layer(width, width, size, 3, stride, 1)
+        yield _layer(channels, 4 * width, size, 1, stride, 1)
+        channels, size = 4 * width, size // stride
+        yield _layer(width, channels, size, 1, 1, 1)
+        yield _layer(channels, width, size, 1, 1, 1)
+
+
+def _mobilenetv2() -> Iterator[Workload]:
+    yield _layer(3, 32, 224, 3, 2, 1)
+    yield _layer(32, 32, 112, 3, 1, 32)
+    yield _layer(32, 16, 112, 1, 1, 1)
+    channels, size = 16, 112
+    # A stage's third and later blocks repeat its second, so they are left out.
+    stages = ((24, (2, 1)), (32, (2, 1)), (64, (2, 1)), (96, (1, 1)), (160, (2, 1)), (320, (1,)))
+    for outputs, strides in stages:
+        for stride in strides:
+            wide = 6 * channels
+            yield _layer(channels, wide, size, 1, 1, 1)
+            yield _layer(wide, wide, size, 3, stride, wide)
+            channels, size = outputs, size // stride
+            yield _layer(wide, channels, size, 1, 1, 1)
+    yield _layer(channels, 1280, size, 1, 1, 1)
+
+
+def _parse(*layers: str) -> tuple[Workload, ...]:
+    return tuple(map(parse_workload, layers))
+
+
+SUITES: dict[str, tuple[Workload, ...]] = {
+    "3x3": _parse(
+        "1x32x256x256,3x3,p1",
+        "1x32x80x80,k64,3x3,p1",
+        "1x48x135x240,3x3,p1",
+        "1x64x128x128,3x3,p1",
+        "1x64x56x56,3x3,p1",
+        "1x96x75x75,3x3,p1",
+        "1x128x64x64,3x3,p1",
+        "1x128x28x28,3x3,p1",
+        "1x192x35x35,3x3,p1",
+        "1x256x40x40,3x3,p1",
+        "1x256x28x28,k512,3x3,p1",
+        "1x512x20x20,3x3,p1",
+    ),
+    "resnet50": tuple(dict.fromkeys(_resnet50())),
+    "mobilenetv2": tuple(dict.fromkeys(_mobilenetv2())),
+    "layouts": _parse(
+        "1x64x112x112,3x3,p1",
+        "1x128x56x56,3x3,p1",
+        "1x256x28x28,3x3,p1",
+        "1x128x56x56,3x3,s2,p1",
+        "1x64x56x56,k256,1x1",
+        "1x1024x14x14,k256,1x1",
+        "1x144x56x56,3x3,p1,g144",
+    ),
+    "oneshot": _parse(
+        "1x32x128x128,3x3,p1",
+        "1x64x56x56,3x3,p1",
+        "1x64x112x112,3x3,p1",
+        "1x128x56x56,3x3,p1",
+        "1x256x56x56,3x3,p1",
+    ),
+    "latency": _parse(
+        "1x64x56x56,3x3,p1",
+        "1x256x28x28,3x3,p1",
+        "1x64x56x56,k256,1x1",
+        "1x144x56x56,3x3,p1,g144",
+        "1x3x224x224,k64,7x7,s2,p3",
+    ),
+}
