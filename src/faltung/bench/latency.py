@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-import faltung
 from faltung.bench.layer import conv_arguments, random_parameters
 from faltung.bench.model import Options
 from faltung.bench.worker import Worker
+from faltung.conv import Conv2d
 from faltung.cpu.jit import compiler
 from faltung.notation import parse_workload
 from faltung.workload import Workload
@@ -52,7 +52,7 @@ def measure_latency(workload: Workload, options: Options, time_limit: float) -> 
 
 def measure_overhead(options: Options) -> float:
     """Seconds for a prepared call on `TINY`, whose arithmetic is next to nothing."""
-    conv = faltung.Conv2d(*random_parameters(TINY, seed=0), **conv_arguments(TINY, options))
+    conv = Conv2d(*random_parameters(TINY, seed=0), **conv_arguments(TINY, options))
     x, calls = np.ones(TINY.input_shape, np.float32), 1000
     return min(timeit.repeat(lambda: conv(x), number=calls, repeat=7)) / calls
 
@@ -65,7 +65,7 @@ def _first_calls(workload: Workload, options: Options, cache: str) -> Latency:
     larger = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
 
     start = time.perf_counter()
-    conv = faltung.Conv2d(*parameters, **conv_arguments(workload, options))
+    conv = Conv2d(*parameters, **conv_arguments(workload, options))
     conv(x)
     first = time.perf_counter() - start
     before = replace(compiler.statistics)

@@ -25,9 +25,9 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-import faltung
 from faltung import reference
 from faltung.bench.model import Array, Options, Runner, TorchModule
+from faltung.conv import Conv2d, conv2d
 from faltung.workload import Axis, Workload
 
 if TYPE_CHECKING:
@@ -72,12 +72,10 @@ class Layer:
         x = np.ascontiguousarray(self.input().transpose(_order("NCHW", options.layout)))
         to_nchw = _order(options.layout, "NCHW")
         arguments = conv_arguments(self.workload, options)
-        layers = [faltung.Conv2d(w, bias, **arguments) for w, bias in self._parameters()]
+        layers = [Conv2d(w, bias, **arguments) for w, bias in self._parameters()]
         steps: Sequence[Callable[[Array], Array]] = layers
         if not options.prepared:
-            steps = [
-                partial(faltung.conv2d, w=w, bias=b, **arguments) for w, b in self._parameters()
-            ]
+            steps = [partial(conv2d, w=w, bias=b, **arguments) for w, b in self._parameters()]
         return Runner(
             lambda: self._apply(steps, x).transpose(to_nchw),
             lambda: _algorithm(layers[0].explain(x.shape)),
