@@ -107,7 +107,7 @@ class Program:
 
         parts = [len(ranges) for ranges in step.stages[-1].regions]
         divisors, divisor = [0] * 4, 1
-        for axis in (3, 2, 1, 0) if step.channels_first else (2, 1, 0, 3):
+        for axis in (3, 1, 2, 0) if step.channels_first else (1, 2, 0, 3):
             divisors[axis], divisor = divisor, divisor * parts[axis]
         axes_at = len(words)
         words += [0] * 12

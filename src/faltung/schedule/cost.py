@@ -92,11 +92,13 @@ def _winograd(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -
     panel_bytes = positions * steps * tile.vectors * cpu.vector_bytes
     tile_bytes = positions * max(steps, outputs) * itemsize
     streamed = panels * panel_bytes > cpu.l2_bytes // 2
-    capacity = min(max(cpu.l2_bytes // 3 // tile_bytes, 8 * tile.rows if streamed else 2 * tile.rows), 8 * tile.rows)
-    import os
-    capacity = int(os.environ.get("CAP", capacity))
-    vectors = steps // workload.group_inputs * ceil_div(workload.group_inputs, lanes)
-    unit = positions * vectors * TRANSFORM_CYCLES + 300
+    # More tiles than fit the second cache cost less than another pass over large weights.
+    capacity = 8 * tile.rows
+    if panels * panel_bytes > 4 * cpu.l2_bytes:
+        capacity = min(max(8 * cpu.l2_bytes // tile_bytes, capacity), 17 * tile.rows)
+    pieces = steps // workload.group_inputs
+    vectors = pieces * ceil_div(workload.group_inputs, lanes)
+    unit = positions * (vectors * TRANSFORM_CYCLES + pieces * 3) + 200
     product = positions * tile.vectors * (steps / PRODUCTS_PER_CYCLE + TRANSFORM_CYCLES)
     panel = panel_bytes / STREAMED_BYTES_PER_CYCLE * (0.6 if streamed else 0.2)
     tiles = workload.batch * math.prod(tiles_along(workload, schedule))

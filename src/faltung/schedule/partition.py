@@ -9,6 +9,8 @@ from faltung.regions import Ranges, ceil_div, cut, round_up, split
 
 # Claiming an item, and the kernels' own set-up.
 ITEM_CYCLES = 600
+# Cores that write neighbouring parts of a pixel prefetch each other's cache lines.
+SHARED_PIXEL_CYCLES = 150
 
 
 class Costs(NamedTuple):
@@ -40,18 +42,21 @@ def partition(
     threads: int,
     *,
     copies: int = 1,
-    least_panel_parts: int = 1,
+    unit_pixels: float = 1,
 ) -> tuple[list[int], int]:
     """The parts along each axis of pixels, and along the panels, that finish soonest.
 
-    `sizes` counts units of pixels, of which a box holds at most `capacity`. The same work is there
+    `sizes` counts units of `unit_pixels`, of which a box holds at most `capacity`. The same work is there
     `copies` times over.
     """
     coarsest, units = cut(sizes, capacity), math.prod(sizes)
+    own_cycles = costs.unit
     choices = {threads, *(2**i for i in range(threads.bit_length()))}
     best: tuple[float, list[int], int] = (math.inf, coarsest, 1)
-    for panel_parts in sorted({min(n * least_panel_parts, panels) for n in choices}):
+    for panel_parts in sorted({min(n, panels) for n in choices}):
         shares = panel_parts * copies
+        if panel_parts > 1:
+            costs = costs._replace(unit=own_cycles + unit_pixels * SHARED_PIXEL_CYCLES)
         even = round_up(math.prod(coarsest) * shares, threads)
         for wanted in 1, even, even + threads:
             parts = _refined(sizes, coarsest, ceil_div(wanted, shares))

@@ -52,12 +52,14 @@ class Operands(NamedTuple):
     packed: View
     y: View
     epilogue: Epilogue[View]
+    lines: Scratch
 
 
 class Algorithm(ABC):
     """One way to compute a workload on tensors whose channels are innermost."""
 
     reads_any_layout = False
+    fetches_ahead = False
 
     def __init__(
         self, workload: Workload, schedule: Schedule, dtype: np.dtype[Any], target: Target

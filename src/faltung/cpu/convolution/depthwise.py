@@ -47,7 +47,7 @@ class Depthwise(Algorithm):
         load, pixels = self.load, self.schedule.tile.rows
         images, rows, columns, channels = shape = self.workload.output_shape
         sizes = images, rows, ceil_div(columns, pixels)
-        parts, panel_parts = partition(sizes, load.capacity, load.panels, load.costs, threads)
+        parts, panel_parts = partition(sizes, load.capacity, load.panels, load.costs, threads, unit_pixels=pixels)
         units = 1, 1, pixels, self._panel_outputs
         return Regions(*map(split, shape, (*parts, panel_parts), units))
 

@@ -30,6 +30,8 @@ _REPAIR_DEPTH = 128
 class Winograd(Algorithm):
     """A work item is a box of tiles and some panels of one group."""
 
+    fetches_ahead = True
+
     @functools.cached_property
     def _tilings(self) -> tuple[Tiling, ...]:
         axes = zip((self.workload.height, self.workload.width), self.schedule.transforms, strict=True)
@@ -78,7 +80,7 @@ class Winograd(Algorithm):
         costs = load.costs._replace(unit=load.costs.unit * tiles, product=load.costs.product * tiles)
         capacity = max(int(load.capacity / tiles), 1)
         parts, panel_parts = partition(
-            sizes, capacity, load.panels, costs, threads, copies=workload.groups
+            sizes, capacity, load.panels, costs, threads, copies=workload.groups, unit_pixels=workload.pixels / math.prod(sizes)
         )
         outputs = workload.group_outputs
         channels = [
@@ -155,6 +157,7 @@ class Winograd(Algorithm):
             product_stride,
             Scratch(self._positions * CHUNK_BYTES // self.dtype.itemsize, self.dtype),
             Scratch(3 * tiles, ADDRESS),
+            operands.lines,
         )
         counts = workload.group_inputs, workload.group_outputs
         weights = operands.packed, self._position_stride, self._steps, self.schedule.depth

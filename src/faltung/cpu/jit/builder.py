@@ -6,6 +6,7 @@ IR is kept as text, which is several times quicker to produce than `llvmlite.ir`
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic, TypeVar
@@ -46,14 +47,18 @@ class Builder:
         self._entry: list[str] = []
         self._body: list[str] = []
         self._declarations: dict[str, str] = {}
+        self._subroutines: list[str] = []
+        self._types = {parameter.name: "ptr" for parameter in self.parameters}
         self._names = 0
 
     def module(self) -> str:
         """The IR of the finished function."""
-        parameters = ", ".join(map(str, self.parameters))
-        head = f"define i64 @{self.name}({parameters}) {self.target.attributes} {{"
-        lines = [head, *self._entry, *self._body, "ret i64 0", "}", *self._declarations.values()]
-        return "\n".join(lines)
+        function = self._function(f"i64 @{self.name}({', '.join(map(str, self.parameters))})")
+        return "\n".join([function, *self._subroutines, *self._declarations.values()])
+
+    def _function(self, head: str) -> str:
+        head = f"define {head} noinline {self.target.attributes} {{"
+        return "\n".join([head, *self._entry, *self._body, "ret i64 0", "}"])
 
     # Instructions
 
@@ -65,15 +70,16 @@ class Builder:
         self._names += 1
         return f"{stem}{self._names}"
 
-    def assign(self, instruction: str) -> str:
+    def assign(self, instruction: str, result: str = "ptr") -> str:
         """Append an instruction and return the name of its result."""
         name = self._fresh("%v")
+        self._types[name] = result
         self.emit(f"{name} = {instruction}")
         return name
 
     def value(self, result: Type, instruction: str) -> Value:
         """Append an instruction whose result has the given type."""
-        return Value(self, result, self.assign(instruction))
+        return Value(self, result, self.assign(instruction, str(result)))
 
     def _call(self, callee: str | Pointer, result: str, arguments: Sequence[Value | Pointer]) -> str:
         if isinstance(callee, str):
@@ -170,6 +176,7 @@ class Builder:
     def stack(self, of: Type, count: int = 1) -> Pointer:
         """Memory on the stack. Frames must stay under 4 KiB, past which Windows calls a probe."""
         name = self._fresh("%cell")
+        self._types[name] = "ptr"
         self._entry.append(f"{name} = alloca {of}, i32 {count}")
         return Pointer(self, of.times(1), name)
 
@@ -242,6 +249,22 @@ class Builder:
         position.set(following)
         self._branch(following < stop, body, end)
         self._enter(end)
+
+    @contextmanager
+    def subroutine(self, name: str) -> Iterator[None]:
+        """Compile the block as a function of its own, so that it has all registers to itself.
+
+        Values from outside are passed in. None that the block makes may be used after it.
+        """
+        outside, outer = dict(self._types), (self._entry, self._body)
+        self._entry, self._body = [], []
+        yield
+        used = dict.fromkeys(re.findall(r"%\w+", "\n".join(self._body)))
+        captured = ", ".join(f"{outside[value]} {value}" for value in used if value in outside)
+        call = f"i64 @{self._fresh(f'{self.name}_{name}')}({captured})"
+        self._subroutines.append(self._function(f"internal {call}"))
+        self._entry, self._body = outer
+        self.emit(f"{self._fresh('%v')} = call {call}")
 
     def leave(self, result: Index = 0) -> None:
         """Return from the function."""

@@ -14,6 +14,7 @@ from faltung.cpu.jit.builder import Builder
 from faltung.cpu.jit.values import Pointer, Value
 from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.epilogue import Epilogue
+from faltung.cpu.kernels.fetching import Fetcher
 from faltung.cpu.kernels.tile import Lookahead, each_tile
 from faltung.cpu.kernels.transforms import Corner, Tiling, transform_input, transform_output
 from faltung.cpu.linkage import Region, Span, Tensor
@@ -30,6 +31,7 @@ class Block(NamedTuple):
     product_stride: Value
     buffer: Pointer
     corners: Pointer
+    lines: Pointer
 
 
 class Groups(NamedTuple):
@@ -71,6 +73,9 @@ def _multiply(
     def panel_at(position: Value, panel: Value) -> Pointer:
         return weights.packed.base + position * weights.position_stride + panel * depth * width
 
+    blocks = (depth + weights.depth_block - 1) // weights.depth_block
+    bursts = positions * panels.size * blocks * ((tiles + (tile.rows - 1)) // tile.rows)
+    fetcher = Fetcher(k, block.lines, bursts)
     with (
         k.loop(0, positions) as position,
         k.loop(*panels, never_empty=True) as panel,
@@ -84,6 +89,7 @@ def _multiply(
         inputs = block.slots + (position + 1) * block.slot_stride + start
         products = block.slots + position * block.slot_stride + (panel - panels.start) * width
         for first, sums in each_tile(k, tile, tiles, element):
+            fetcher.burst()
             rows = [first + r for r in range(sums.rows)]
             sums.add_products([inputs + r * block.input_stride for r in rows], current, steps, ahead)
             cells = [products + r * block.product_stride for r in rows]
@@ -125,15 +131,16 @@ def winograd(
     with k.loop(0, blocks) as number:
         first = total * number // blocks
         tiles = total * (number + 1) // blocks - first
-        with k.loop(0, tiles, never_empty=True) as t:
+        with k.subroutine("input"), k.loop(0, tiles, never_empty=True) as t:
             target = block.slots + block.slot_stride + t * block.input_stride
             transform_input(
                 k, source, down, across, corner(first + t), inputs,
                 block.buffer, target, block.slot_stride, ragged=groups.ragged_inputs,
             )  # fmt: skip
         positions = down.transform.size * across.transform.size
-        _multiply(k, tile, block, tiles, weights, panels, positions)
-        with k.loop(0, tiles, never_empty=True) as t:
+        with k.subroutine("multiply"):
+            _multiply(k, tile, block, tiles, weights, panels, positions)
+        with k.subroutine("output"), k.loop(0, tiles, never_empty=True) as t:
             transform_output(
                 k, block.slots + t * block.product_stride, block.slot_stride, block.buffer,
                 down, across, corner(first + t), region, y, epilogue, ragged=groups.ragged_outputs,
