@@ -1,10 +1,10 @@
 import json
 import subprocess
 import sys
-from importlib import metadata
 
 import pytest
 
+import faltung
 from faltung.cli import main
 
 LAYER = "1x16x24x24,k16,3x3,p1"
@@ -23,7 +23,7 @@ def test_info_follows_the_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("FALTUNG_CACHE_DIR", str(tmp_path))
     output = subprocess.check_output([sys.executable, "-m", "faltung", "info", "--json"])
     setup = json.loads(output)
-    assert (setup["version"], setup["threads"]) == (metadata.version("faltung"), 5)
+    assert (setup["version"], setup["threads"]) == (faltung.__version__, 5)
     assert setup["cache_directory"].startswith(str(tmp_path))
     assert setup["isa"] in setup["runnable_isas"]
     assert setup["peers"]["torch"].startswith("2.")

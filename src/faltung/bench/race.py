@@ -24,6 +24,9 @@ REST_SECONDS = 0.25
 # A turn on a task lasts this long, and at least this many runs after one to warm the caches.
 _TURN_SECONDS = 0.03
 _TURN_RUNS = 2
+# Threads that wake from rest can share a core until the system spreads them, so the first task of a
+# round runs this long before it is timed.
+_WAKE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ def race(
     expected = [task.checked.expected() for task in tasks]
 
     def take_turn(entrant: Entrant, *, timing: bool = False) -> None:
-        worker = workers[entrant]
+        worker, warm_up = workers[entrant], _WAKE_SECONDS
         for task, row, answer in zip(tasks, results, expected, strict=True):
             result = row[entrant.name]
             if result.failure or abandoned:
@@ -97,7 +100,8 @@ def race(
                 continue
             try:
                 if timing:
-                    result.rounds.append(worker.call(_time, entrant, task))
+                    result.rounds.append(worker.call(_time, entrant, task, warm_up))
+                    warm_up = 0
                 else:
                     y, result = worker.call(_prepare, entrant, task)
                     row[entrant.name] = _judge(result, y, answer, entrant.tolerance)
@@ -186,10 +190,13 @@ def _prepare(entrant: Entrant, task: Task) -> tuple[Array, Result]:
     return np.array(y), result
 
 
-def _time(entrant: Entrant, task: Task) -> tuple[float, float]:
+def _time(entrant: Entrant, task: Task, warm_up: float) -> tuple[float, float]:
     run = _runner(entrant, task.timed).run
     run_frame = _runner(entrant, task.frame).run if task.frame else lambda: None
+    deadline = time.perf_counter() + warm_up
     run()
+    while time.perf_counter() < deadline:
+        run()
     timed: list[float] = []
     frame: list[float] = []
     deadline = time.perf_counter() + _TURN_SECONDS

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import platform
-from importlib import metadata
 from typing import Any
 
 import llvmlite.binding as llvm
 
+import faltung
 from faltung.bench.engines import installed_peers
 from faltung.cli.output import JsonFlag, print_json, print_table
 from faltung.cpu import machine
@@ -17,7 +17,7 @@ from faltung.cpu.jit import cache, target
 def describe_setup(threads: int | None = None) -> dict[str, Any]:
     """The versions, hardware and settings that decide what runs and how fast."""
     return {
-        "version": metadata.version("faltung"),
+        "version": faltung.__version__,
         "python": platform.python_version(),
         "llvm": ".".join(map(str, llvm.llvm_version_info)),
         "cpu": target.model_name(),
