@@ -33,7 +33,7 @@ _ACTIVATIONS: dict[str, Callable[[Doubles, Doubles], Doubles]] = {
 
 
 def activate(name: str, x: ArrayLike, alpha: ArrayLike | None = None) -> Doubles:
-    """Apply an activation. Those that take an `alpha` need it, as a scalar or along the last axis."""
+    """Apply an activation. Any `alpha` must be given, as a scalar or along the last axis."""
     with np.errstate(all="ignore"):
         return _ACTIVATIONS[name](np.asarray(x, np.float64), np.asarray(alpha, np.float64))
 

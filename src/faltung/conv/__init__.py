@@ -1,0 +1,5 @@
+"""The public convolution calls, which check their arguments and then build and run a plan."""
+
+from faltung.conv.forward import Conv2d, conv2d
+
+__all__ = ["Conv2d", "conv2d"]

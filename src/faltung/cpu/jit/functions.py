@@ -1,0 +1,150 @@
+"""Elementary functions for kernels, accurate to a few units in the last place.
+
+LLVM turns a vector `exp` into one library call a lane, so these are polynomials of our own, each
+fitted for its element type while generating.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from faltung.cpu.jit.builder import Builder
+from faltung.cpu.jit.values import Operand, Type, Value
+
+_LN2 = math.log(2)
+# ln 2 = high + low. `high` has so few bits that its product with an exponent is exact.
+_LN2_HIGH = round(_LN2 * 2**9) / 2**9
+# The series 2 * atanh(1/3) gives ln 2 to more digits than a double holds.
+_LN2_LOW = (sum(2**129 // (n * 3**n) for n in range(1, 81, 2)) - int(_LN2_HIGH * 2**128)) / 2**128
+
+# By element bits: the lowest degrees that keep the errors within about two units.
+_EXP_DEGREE = {32: 5, 64: 10}
+_ERF_DEGREE = {32: 7, 64: 20}
+# By element bits: from here on, erf rounds to one.
+_ERF_LIMIT = {32: 4.0, 64: 6.0}
+# From here on, tanh rounds to one even in float64.
+_TANH_LIMIT = 20.0
+
+
+class VectorMath:
+    """The arithmetic that activations need, on a builder's float32 or float64 values.
+
+    Every function passes NaN on. Results within a factor of two of the denormals may be zero.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
+    def maximum(self, a: Value, b: Operand) -> Value:
+        """The larger operand, or `a` if either is NaN."""
+        return self._builder.maximum(a, b)
+
+    def minimum(self, a: Value, b: Operand) -> Value:
+        """The smaller operand, or `a` if either is NaN."""
+        return self._builder.minimum(a, b)
+
+    def where(self, condition: Value, a: Value, b: Value) -> Value:
+        """Choose between two values, lane by lane."""
+        return self._builder.where(condition, a, b)
+
+    def abs(self, x: Value) -> Value:
+        """The magnitude."""
+        return abs(x)
+
+    def exp(self, x: Value) -> Value:
+        """The exponential, which overflows to infinity."""
+        half_power, r = self._reduce(x)
+        doubled = [2 * c for c in (1.0, *_expm1_over_x(x.type.bits))]
+        return half_power * self._polynomial(doubled, r)
+
+    def expm1(self, x: Value) -> Value:
+        """`exp(x) - 1`, accurate near zero too."""
+        half_power, r = self._reduce(x)
+        reduced = r * self._polynomial(_expm1_over_x(x.type.bits), r)
+        return self._builder.multiply_add(half_power, reduced, half_power - 0.5) * 2.0
+
+    def tanh(self, x: Value) -> Value:
+        """The hyperbolic tangent."""
+        rise = self.expm1(self.minimum(x, _TANH_LIMIT) * 2.0)
+        return rise / (rise + 2.0)
+
+    def erf(self, x: Value) -> Value:
+        """The error function, as `-expm1(log(erfc(x)))`: one formula from zero to the tail."""
+        size = self.minimum(abs(x), _ERF_LIMIT[x.type.bits])
+        negative = self.expm1(size * self._polynomial(_log_erfc_over_x(x.type.bits), size))
+        return self.where(x < 0.0, negative, -negative)
+
+    def _reduce(self, x: Value) -> tuple[Value, Value]:
+        """Split `x = n ln 2 + r` with `|r| <= ln 2 / 2`, and return `2 ** (n - 1)` and `r`.
+
+        Half the power stays finite for the largest `n`, and is exactly zero for the smallest.
+        """
+        k, info = self._builder, np.finfo(f"f{x.type.bits // 8}")
+        x = k.minimum(k.maximum(x, info.minexp * _LN2), (info.maxexp + 0.25) * _LN2)
+        # Adding this rounds to a whole number, and leaves the biased `n - 1` in the lowest bits.
+        shifter = 1.5 * 2.0**info.nmant - info.minexp
+        shifted = k.multiply_add(x, 1 / _LN2, shifter)
+        n = shifted - shifter
+        r = k.multiply_add(n, -_LN2_LOW, k.multiply_add(n, -_LN2_HIGH, x))
+        return (shifted.bitcast(Type("i", x.type.bits)) << info.nmant).bitcast(x.type), r
+
+    def _polynomial(self, coefficients: Sequence[float], x: Value) -> Value:
+        total = self._builder.constant(coefficients[-1], x.type)
+        for coefficient in reversed(coefficients[:-1]):
+            total = self._builder.multiply_add(total, x, coefficient)
+        return total
+
+
+@functools.cache
+def _expm1_over_x(bits: int) -> list[float]:
+    return _fit(lambda x: math.expm1(x) / x, lambda _: 1.0, -_LN2 / 2, _LN2 / 2, _EXP_DEGREE[bits])
+
+
+@functools.cache
+def _log_erfc_over_x(bits: int) -> list[float]:
+    def function(x: float) -> float:
+        return (math.log1p(-math.erf(x)) if x < 0.5 else math.log(math.erfc(x))) / x
+
+    def effect_on_erf(x: float) -> float:
+        # The floor keeps the fit close in the tail too, so that erf reaches exactly one.
+        return x * math.erfc(x) / math.erf(x) + 2.0 ** (-bits / 2)
+
+    return _fit(function, effect_on_erf, 0.0, _ERF_LIMIT[bits], _ERF_DEGREE[bits])
+
+
+def _fit(
+    function: Callable[[float], float],
+    weight: Callable[[float], float],
+    low: float,
+    high: float,
+    degree: int,
+) -> list[float]:
+    """The coefficients, constant first, of the polynomial with the least weighted squared error.
+
+    Projecting on orthogonal polynomials needs no LAPACK, whose last bits may vary between runs.
+    """
+    x = (low + high) / 2 + (high - low) / 2 * np.polynomial.chebyshev.chebpts1(256)
+    wanted = np.array([function(point) for point in x])
+    weights = np.array([weight(point) for point in x]) ** 2
+
+    def project(values: np.typing.ArrayLike, onto: Polynomial) -> Polynomial:
+        samples = onto(x)
+        share = math.fsum(weights * samples * values) / math.fsum(weights * samples**2)
+        return Polynomial(onto.coef * share)
+
+    basis = [Polynomial([1.0])]
+    while len(basis) <= degree:
+        following = basis[-1] * Polynomial([0.0, 1.0])
+        for earlier in basis[-2:]:
+            following -= project(following(x), earlier)
+        basis.append(following)
+    fitted = Polynomial([0.0])
+    # The second round removes what rounding left behind in the first.
+    for polynomial in basis * 2:
+        fitted += project(wanted - fitted(x), polynomial)
+    return [float(coefficient) for coefficient in fitted.coef]
