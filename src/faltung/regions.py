@@ -26,8 +26,8 @@ def split(size: int, parts: int = 1, unit: int = 1) -> Ranges:
     """Cut `range(size)` at multiples of `unit` into at most `parts` nearly equal ranges."""
     units = ceil_div(size, unit)
     parts = min(parts, units)
-    return list(pairwise(min(ceil_div(units * i, parts) * unit, size) for i in range(parts + 1)))\
-        if parts else []
+    edges = (min(ceil_div(units * i, max(parts, 1)) * unit, size) for i in range(parts + 1))
+    return list(pairwise(edges))
 
 
 class Regions(NamedTuple):

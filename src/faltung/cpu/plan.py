@@ -113,7 +113,9 @@ class Program:
         words += [0] * 12
         for axis in range(4):
             words[axes_at + 3 * axis : axes_at + 3 * axis + 3] = (
-                divisors[axis], parts[axis], len(words)
+                divisors[axis],
+                parts[axis],
+                len(words),
             )
             for spans in zip(*(regions[axis] for regions in layout.boxes), strict=True):
                 words += chain.from_iterable(spans)

@@ -64,8 +64,12 @@ def plain_schedules(workload: Workload, lanes: int, cpu: Cpu) -> Iterator[Schedu
         and max(inputs, outputs) <= lanes // 2
         and workload.width.kernel * inputs <= LONGEST_DEPTHWISE_ROW
     ):
+        unrolled = workload.height.kernel > 1 and workload.taps * inputs <= LONGEST_DEPTHWISE_ROW
         for pixels in 8, 7, 4:
-            yield Schedule("depthwise", Tile(pixels, 1))
+            # Two rows share their inputs, if their sums and two rows of weights fit the registers.
+            fits = 2 * (pixels + workload.width.kernel * inputs) < cpu.registers
+            rows = (2 if fits and workload.height.dilation == 1 else 1) if unrolled else 0
+            yield Schedule("depthwise", Tile(pixels, 1), unrolled_rows=rows)
 
 
 def _transform(axis: Axis, m: int) -> Transform:

@@ -41,7 +41,8 @@ def _direct(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> 
     steps = workload.taps * workload.group_inputs
     panels = workload.groups * ceil_div(workload.group_outputs, tile.vectors * lanes)
     runs = workload.height.kernel if is_narrow(workload) else workload.taps
-    pixel_bytes = workload.in_channels * itemsize * workload.height.stride * workload.width.stride
+    advance = math.prod(min(a.stride, a.kernel) for a in (workload.height, workload.width))
+    pixel_bytes = workload.in_channels * itemsize * advance
     unit = 1.0 * runs
     if schedule.algorithm == "im2col":
         copies = workload.groups * workload.taps * (8 + 2 * ceil_div(workload.group_inputs, lanes))
@@ -60,11 +61,18 @@ def _direct(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> 
 def _depthwise(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> Load:
     pixels, lanes = schedule.tile.rows, cpu.vector_bytes // itemsize
     groups = lanes // max(workload.group_inputs, workload.group_outputs)
-    strips = workload.batch * workload.height.output * ceil_div(workload.width.output, pixels)
-    product = workload.taps * workload.group_inputs * (pixels + 2) / PRODUCTS_PER_CYCLE + 3 * pixels
-    strip_bytes = pixels * workload.in_channels * itemsize
-    capacity = max(cpu.l2_bytes // 4 // strip_bytes, 16)
-    return Load(strips, ceil_div(workload.groups, groups), capacity, Costs(60, 50, product))
+    rows, height, width = max(schedule.unrolled_rows, 1), workload.height, workload.width
+    patches = workload.batch * ceil_div(height.output, rows) * ceil_div(width.output, pixels)
+    loads = math.prod(
+        min(axis.window(0, count)[1] + axis.before, count * axis.kernel)
+        for axis, count in ((height, rows), (width, pixels))
+    )
+    products = workload.taps * workload.group_inputs * (rows * pixels + 1)
+    # Patches that read very many lines lose some to conflicts in the first cache.
+    product = products / PRODUCTS_PER_CYCLE + loads * (1.0 if loads < 80 else 1.2) + rows * pixels
+    capacity = max(cpu.l2_bytes // 4 // (rows * pixels * workload.in_channels * itemsize), 16)
+    panels = ceil_div(workload.groups, groups)
+    return Load(patches, panels, capacity, Costs(30 + loads / 2, 50, product))
 
 
 def tiles_along(workload: Workload, schedule: Schedule) -> list[int]:

@@ -44,13 +44,15 @@ class Schedule:
     """An algorithm with all that decides its code, its packed weights and its rounding.
 
     It holds no image size, so it names a size class. `depth` is the number of products that are
-    summed in registers before they join the rest.
+    summed in registers before they join the rest. A depthwise tile is `unrolled_rows` rows high
+    with the whole window unrolled, or if that is 0, one row high with a loop down the window.
     """
 
     algorithm: str
     tile: Tile
     depth: int = 0
     transforms: tuple[Transform, ...] = ()
+    unrolled_rows: int = 0
 
     def __str__(self) -> str:
         transforms = " x ".join(map(str, dict.fromkeys(self.transforms)))

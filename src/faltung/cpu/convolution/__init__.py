@@ -76,7 +76,11 @@ class Convolution:
         if not y.channels_last:
             y = View.private(regions, y.shape, y.dtype)
             after.append(copy_stage(regions, y, result))
-        return [*before, *algorithm.stages(regions, Operands(x, w, packed, y, epilogue, lines)), *after]
+        return [
+            *before,
+            *algorithm.stages(regions, Operands(x, w, packed, y, epilogue, lines)),
+            *after,
+        ]
 
     def _fetch_ahead(
         self, regions: Regions, x: View, *outputs: View | None

@@ -15,15 +15,18 @@ class Depthwise(Algorithm):
     """A panel is one vector of whole groups."""
 
     @property
-    def _strip(self) -> depthwise.Strip:
-        workload = self.workload
-        window = workload.width.kernel, workload.width.stride, workload.width.dilation
-        channels = workload.group_inputs, workload.group_outputs
-        return depthwise.Strip(self.schedule.tile.rows, *window, *channels)
+    def _patch(self) -> depthwise.Patch:
+        workload, tile = self.workload, self.schedule.tile
+        height, width = workload.height, workload.width
+        down = depthwise.Reach(1, 1, 1, 1)
+        if rows := self.schedule.unrolled_rows:
+            down = depthwise.Reach(rows, height.kernel, height.stride, height.dilation)
+        across = depthwise.Reach(tile.rows, width.kernel, width.stride, width.dilation)
+        return depthwise.Patch(down, across, workload.group_inputs, workload.group_outputs)
 
     @property
     def _panel_outputs(self) -> int:
-        return self._strip.groups(self.lanes) * self.workload.group_outputs
+        return self._patch.groups(self.lanes) * self.workload.group_outputs
 
     @property
     def packed_count(self) -> int:
@@ -46,14 +49,17 @@ class Depthwise(Algorithm):
     def regions(self, threads: int) -> Regions:
         load, pixels = self.load, self.schedule.tile.rows
         images, rows, columns, channels = shape = self.workload.output_shape
-        sizes = images, rows, ceil_div(columns, pixels)
-        parts, panel_parts = partition(sizes, load.capacity, load.panels, load.costs, threads, unit_pixels=pixels)
-        units = 1, 1, pixels, self._panel_outputs
+        down = self._patch.down.outputs
+        sizes = images, ceil_div(rows, down), ceil_div(columns, pixels)
+        parts, panel_parts = partition(
+            sizes, load.capacity, load.panels, load.costs, threads, unit_pixels=pixels * down
+        )
+        units = 1, down, pixels, self._panel_outputs
         return Regions(*map(split, shape, (*parts, panel_parts), units))
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
-        workload, strip = self.workload, self._strip
-        groups = strip.groups(self.lanes)
+        workload, patch = self.workload, self._patch
+        groups = patch.groups(self.lanes)
         full = groups * workload.group_inputs == groups * workload.group_outputs == self.lanes
         stage = Stage(
             depthwise.depthwise,
@@ -62,8 +68,10 @@ class Depthwise(Algorithm):
             packed=operands.packed,
             y=operands.y,
             epilogue=operands.epilogue,
-            strip=strip,
+            patch=patch,
             ragged=not full or workload.groups % groups != 0,
-            table=address_table(workload.height.kernel, strip.pixels * strip.kernel),
+            table=address_table(
+                workload.height.kernel * patch.down.outputs, len(patch.across.readers())
+            ),
         )
         return [stage]

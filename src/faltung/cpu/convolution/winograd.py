@@ -34,7 +34,9 @@ class Winograd(Algorithm):
 
     @functools.cached_property
     def _tilings(self) -> tuple[Tiling, ...]:
-        axes = zip((self.workload.height, self.workload.width), self.schedule.transforms, strict=True)
+        axes = zip(
+            (self.workload.height, self.workload.width), self.schedule.transforms, strict=True
+        )
         return tuple(Tiling(transform, decompose(axis, transform.r)) for axis, transform in axes)
 
     @property
@@ -77,10 +79,18 @@ class Winograd(Algorithm):
         shape, periods = workload.output_shape[:3], (1, *(t.period for t in self._tilings))
         sizes = tuple(map(ceil_div, shape, periods))
         tiles = load.units / math.prod(sizes)  # in one period
-        costs = load.costs._replace(unit=load.costs.unit * tiles, product=load.costs.product * tiles)
+        costs = load.costs._replace(
+            unit=load.costs.unit * tiles, product=load.costs.product * tiles
+        )
         capacity = max(int(load.capacity / tiles), 1)
         parts, panel_parts = partition(
-            sizes, capacity, load.panels, costs, threads, copies=workload.groups, unit_pixels=workload.pixels / math.prod(sizes)
+            sizes,
+            capacity,
+            load.panels,
+            costs,
+            threads,
+            copies=workload.groups,
+            unit_pixels=workload.pixels / math.prod(sizes),
         )
         outputs = workload.group_outputs
         channels = [
@@ -99,7 +109,9 @@ class Winograd(Algorithm):
         down, across = self._tilings
         height: Axis = self.workload.height._replace(kernel=down.pieces.kernel)
         width: Axis = self.workload.width._replace(kernel=across.pieces.kernel)
-        tiles = regions._replace(rows=whole(regions.rows, down), columns=whole(regions.columns, across))
+        tiles = regions._replace(
+            rows=whole(regions.rows, down), columns=whole(regions.columns, across)
+        )
         return self.group_inputs(tiles).windows(height, width, clip=clip)
 
     def inputs(self, regions: Regions) -> Regions:
@@ -141,7 +153,8 @@ class Winograd(Algorithm):
         workload, (down, across), tile = self.workload, self._tilings, self.schedule.tile
         images, rows, columns, channels = regions.extent
         tiles = images * math.prod(
-            round_up(size, t.period) // t.transform.m for size, t in ((rows, down), (columns, across))
+            round_up(size, t.period) // t.transform.m
+            for size, t in ((rows, down), (columns, across))
         )
         capacity = min(tiles, self.load.capacity)
         # A piece's last vector is written whole, so there is room for it after the last piece too.
@@ -197,6 +210,8 @@ class Winograd(Algorithm):
             y=operands.y,
             epilogue=operands.epilogue,
             findings=findings,
-            product=fields._replace(ragged=workload.group_outputs % width != 0 or self.width % width != 0),
+            product=fields._replace(
+                ragged=workload.group_outputs % width != 0 or self.width % width != 0
+            ),
             block=Scratch(2 * _REPAIR_DEPTH * width, self.dtype),
         )

@@ -81,7 +81,9 @@ class Builder:
         """Append an instruction whose result has the given type."""
         return Value(self, result, self.assign(instruction, str(result)))
 
-    def _call(self, callee: str | Pointer, result: str, arguments: Sequence[Value | Pointer]) -> str:
+    def _call(
+        self, callee: str | Pointer, result: str, arguments: Sequence[Value | Pointer]
+    ) -> str:
         if isinstance(callee, str):
             types = ", ".join(str(a.type) if isinstance(a, Value) else "ptr" for a in arguments)
             self._declarations[callee] = f"declare {result} @{callee}({types})"
@@ -156,6 +158,15 @@ class Builder:
             return a * b + c
         return self.call(f"llvm.fmuladd.{a.type.suffix}", a.type, a, b, c)
 
+    def in_order(self, vector: Value) -> Value:
+        """The same vector, computed after all earlier ones that went through here.
+
+        Left alone, LLVM turns a long block of independent sums into one chain after another.
+        """
+        constraint = "=v,0" if self.target.is_x86 else "=w,0"
+        pin = f'call {vector.type} asm sideeffect "", "{constraint}"({vector})'
+        return self.value(vector.type, f"{pin} nounwind memory(inaccessiblemem: readwrite)")
+
     def reduce_each(self, vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
         """Fold the lanes of each of a power of two of vectors into one lane of the result."""
         count, width = len(vectors), vectors[0].type.lanes
@@ -163,7 +174,9 @@ class Builder:
             a, *others = vectors
             if width == 1:
                 joined = list(range(2 * a.type.lanes))
-                vectors = [a.shuffle(joined, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+                vectors = [
+                    a.shuffle(joined, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+                ]
                 continue
             # Each vector holds runs of `width` lanes, one for each input: halve every run.
             lanes, width = a.type.lanes * (2 if others else 1), width // 2

@@ -71,7 +71,13 @@ def _transposed(rows: list[Value]) -> list[Value]:
 
 
 def _transpose(
-    k: Builder, x: Pointer, x_stride: Value, y: Pointer, y_stride: Value, rows: Value, columns: Value
+    k: Builder,
+    x: Pointer,
+    x_stride: Value,
+    y: Pointer,
+    y_stride: Value,
+    rows: Value,
+    columns: Value,
 ) -> None:
     """`y[j * y_stride + i] = x[i * x_stride + j]` for one block of up to a vector each way."""
     lanes = k.lanes(x.element)
@@ -87,7 +93,9 @@ def _transpose(
             (y + j * y_stride).store(line, masks[1])
 
 
-def _interleave(k: Builder, x: Pointer, stride: Value, y: Pointer, count: Value, planes: int) -> None:
+def _interleave(
+    k: Builder, x: Pointer, stride: Value, y: Pointer, count: Value, planes: int
+) -> None:
     lanes = k.lanes(x.element)
     for start, mask in _each_vector(k, count, lanes):
         loaded = [(x + min(c, planes - 1) * stride + start).load(lanes, mask) for c in range(4)]
@@ -117,7 +125,10 @@ def _copy_box(k: Builder, box: Region, x: Tensor, y: Tensor, method: Method) -> 
         with k.loop(0, channels, lanes) as c:
             for source, target in each_line():
                 with k.loop(0, pixels, lanes) as p:
-                    a, b = (at + p * t.strides[2] + c * t.strides[3] for at, t in ((source, x), (target, y)))
+                    a, b = (
+                        at + p * t.strides[2] + c * t.strides[3]
+                        for at, t in ((source, x), (target, y))
+                    )
                     if method.name == "to_pixels":
                         _transpose(k, a, x.strides[3], b, y.strides[2], channels - c, pixels - p)
                     else:

@@ -6,38 +6,69 @@ brings each lane the inputs of its group.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
 from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.values import INDEX, Pointer, Value
-from faltung.cpu.kernels.addresses import Source, each_row
+from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask, pixel_tensors
 from faltung.cpu.linkage import Region, Tensor
 
 
 @dataclass(frozen=True)
-class Strip:
-    """A run of `pixels` outputs in a row, the window along it, and the channels of a group."""
+class Reach:
+    """`outputs` consecutive outputs along an axis, and the taps of their window."""
 
-    pixels: int
+    outputs: int
     kernel: int
     stride: int
     dilation: int
+
+    def readers(self) -> dict[int, list[tuple[int, int]]]:
+        """For each input position that is read, the outputs and taps that read it."""
+        readers = defaultdict(list)
+        for output in range(self.outputs):
+            for tap in range(self.kernel):
+                readers[output * self.stride + tap * self.dilation].append((output, tap))
+        return dict(sorted(readers.items()))
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The outputs whose sums stay in registers, and the channels of a group.
+
+    `down` covers either the window's whole height, or one row of it, which a loop then repeats.
+    """
+
+    down: Reach
+    across: Reach
     group_inputs: int
     group_outputs: int
+
+    def height(self, source: Source) -> int:
+        """The window's height, as a constant if the patch covers it."""
+        return self.down.kernel if self.down.kernel > 1 else source.height.kernel
 
     def groups(self, lanes: int) -> int:
         """The number of groups in a vector."""
         return lanes // max(self.group_inputs, self.group_outputs)
 
-    def readers(self) -> dict[int, list[tuple[int, int]]]:
-        """For each input column that is read, the outputs and taps that read it."""
-        readers = defaultdict(list)
-        for pixel in range(self.pixels):
-            for tap in range(self.kernel):
-                readers[pixel * self.stride + tap * self.dilation].append((pixel, tap))
-        return dict(sorted(readers.items()))
+
+def _list_inputs(
+    k: Builder, source: Source, patch: Patch, corner: tuple[Value, Value, Value], table: Pointer
+) -> None:
+    """Fill `table[row][column]` with the addresses of the inputs under a patch."""
+    image, row, column = corner
+    lanes, columns = k.lanes(INDEX), list(patch.across.readers())
+    left = source.column(column, 0)
+    with k.loop(0, patch.height(source), patch.down.kernel, never_empty=True) as first_tap:
+        for i, offset in enumerate(patch.down.readers()):
+            for j in range(0, len(columns), lanes):
+                under = k.vector((columns * lanes)[j : j + lanes], INDEX) + left
+                entries = source.addresses(image, source.row(row, first_tap) + offset, under)
+                (table + (first_tap + i) * len(columns) + j).store(entries)
 
 
 def depthwise(
@@ -48,47 +79,65 @@ def depthwise(
     packed: Tensor,
     y: Tensor,
     epilogue: Epilogue[Tensor],
-    strip: Strip,
+    patch: Patch,
     ragged: bool,
     table: Pointer,
 ) -> None:
     """`y = epilogue(x * w)`, with weights packed as `[vector][tap][input]`.
 
-    Channels are innermost in all tensors. `table` is scratch for the addresses under a strip.
+    Channels are innermost in all tensors. `table` is scratch for the addresses under a patch.
     """
-    lanes, readers, height = k.lanes(y.element), strip.readers(), source.height
-    groups, columns = strip.groups(lanes), list(readers)
-    inputs, outputs = groups * strip.group_inputs, groups * strip.group_outputs
-    picks = [min(lane // strip.group_outputs, groups - 1) * strip.group_inputs for lane in range(lanes)]
-    row_weights = strip.kernel * strip.group_inputs * lanes
+    lanes, down, across = k.lanes(y.element), patch.down, patch.across
+    groups, rows, columns = patch.groups(lanes), down.readers(), across.readers()
+    inputs, outputs = groups * patch.group_inputs, groups * patch.group_outputs
+    picks = [min(i // patch.group_outputs, groups - 1) * patch.group_inputs for i in range(lanes)]
+    tap_stride = patch.group_inputs * lanes
+    cells = list(itertools.product(range(down.outputs), range(across.outputs)))
 
-    for image, row in each_row(k, region):
-        with k.loop(*region.columns, strip.pixels) as first:
-            with k.loop(0, height.kernel, never_empty=True) as i:
-                for j in range(0, len(columns), 4):
-                    under = k.vector((columns + columns[:3])[j : j + 4], INDEX) + source.column(first, 0)
-                    entries = source.addresses(image, source.row(row, i), under)
-                    (table + i * len(columns) + j).store(entries)
-            # Outputs past the edge are written onto the last one inside, which then follows.
-            targets = [k.minimum(first + p, region.columns.stop - 1) for p in range(strip.pixels)]
-            pixels = [[t.at(image, row, at) for t in pixel_tensors(y, epilogue)] for at in targets]
+    def add_products(vector: Value, first_tap: Value, mask: Value | None) -> None:
+        weights = packed.base + (vector * source.height.kernel + first_tap) * (
+            across.kernel * tap_stride
+        )
+        for (i, row_uses), (j, column_uses) in itertools.product(
+            enumerate(rows.values()), enumerate(columns.values())
+        ):
+            pixel = (table + (first_tap + i) * len(columns) + j).load_pointer(y.element)
+            loaded = (pixel + vector * inputs).load(lanes, mask)
+            for c in range(patch.group_inputs):
+                x = loaded.shuffle([pick + c for pick in picks])
+                for (p, row_tap), (q, column_tap) in itertools.product(row_uses, column_uses):
+                    tap = (row_tap * across.kernel + column_tap) * tap_stride
+                    w = (weights + tap + c * lanes).load(lanes)
+                    sums[p, q].set(k.in_order(k.multiply_add(x, w, sums[p, q].get())))
 
-            with k.loop(*region.channels, outputs, never_empty=True) as channel:
-                vector, count = channel // outputs, k.minimum(region.channels.stop - channel, outputs)
-                present = count // strip.group_outputs * strip.group_inputs
-                mask = channel_mask(k, present, lanes, ragged=ragged)
-                sums = [Variable(k.constant(0, y.element.times(lanes))) for _ in targets]
-                with k.loop(0, height.kernel, never_empty=True) as i:
-                    weights = packed.base + (vector * height.kernel + i) * row_weights
-                    for j, uses in enumerate(readers.values()):
-                        pixel = (table + i * len(columns) + j).load_pointer(y.element)
-                        loaded = (pixel + vector * inputs).load(lanes, mask)
-                        for c in range(strip.group_inputs):
-                            x = loaded.shuffle([pick + c for pick in picks])
-                            for p, tap in uses:
-                                w = (weights + (tap * strip.group_inputs + c) * lanes).load(lanes)
-                                sums[p].set(k.multiply_add(x, w, sums[p].get()))
-                mask = channel_mask(k, count, lanes, ragged=ragged)
-                finisher = Finisher(k, epilogue, channel, mask)
-                for total, output in reversed(list(zip(sums, pixels, strict=True))):
-                    finisher.store(total.get(), output)
+    with (
+        k.loop(*region.images) as image,
+        k.loop(*region.rows, down.outputs) as row,
+        k.loop(*region.columns, across.outputs) as column,
+    ):
+        _list_inputs(k, source, patch, (image, row, column), table)
+        # Outputs past the edge are written onto the last one inside, which then follows.
+        pixels = {
+            (p, q): [
+                tensor.at(
+                    image,
+                    k.minimum(row + p, region.rows.stop - 1),
+                    k.minimum(column + q, region.columns.stop - 1),
+                )
+                for tensor in pixel_tensors(y, epilogue)
+            ]
+            for p, q in reversed(cells)
+        }
+        vector = k.counter(region.channels.start // outputs)
+        with k.loop(*region.channels, outputs, never_empty=True) as channel:
+            count = k.minimum(region.channels.stop - channel, outputs)
+            present = count // patch.group_outputs * patch.group_inputs
+            sums = {cell: Variable(k.constant(0, y.element.times(lanes))) for cell in cells}
+            with k.loop(0, patch.height(source), down.kernel, never_empty=True) as first_tap:
+                add_products(
+                    vector.get(), first_tap, channel_mask(k, present, lanes, ragged=ragged)
+                )
+            finisher = Finisher(k, epilogue, channel, channel_mask(k, count, lanes, ragged=ragged))
+            for cell, pixel in pixels.items():
+                finisher.store(sums[cell].get(), pixel)
+            vector.set(vector.get() + 1)

@@ -180,7 +180,9 @@ def survey(
                             # A window that holds a NaN gives NaN either way.
                             with k.when(~(tile < window * limit) & window.eq(window)):
                                 lists = (findings.blank.words, findings.spoiled.words)
-                                PixelList(k.choose(window.eq(0.0), *lists)).append(image, row, column)
+                                PixelList(k.choose(window.eq(0.0), *lists)).append(
+                                    image, row, column
+                                )
 
 
 def repair(

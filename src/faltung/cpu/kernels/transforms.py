@@ -104,7 +104,9 @@ def transform_input(
                 ]
                 with k.loop(0, count, lanes, never_empty=True) as c:
                     mask = channel_mask(k, count - c, lanes, ragged=ragged)
-                    line = [(pixel + (channels.start + start + c)).load(lanes, mask) for pixel in pixels]
+                    line = [
+                        (pixel + (channels.start + start + c)).load(lanes, mask) for pixel in pixels
+                    ]
                     for j, value in enumerate(apply(k, across.algorithm.input, line)):
                         (buffer + (j * rows + i) * chunk + c).store(value)
             with k.loop(0, columns) as j, k.loop(0, count, lanes, never_empty=True) as c:
@@ -139,7 +141,9 @@ def transform_output(
         with k.loop(0, down.transform.m) as i:
             row = corner.row + i * row_step
             with k.when(row < region.rows.stop), k.loop(0, count, lanes, never_empty=True) as c:
-                line = [(buffer + (i * columns + j) * chunk + c).load(lanes) for j in range(columns)]
+                line = [
+                    (buffer + (i * columns + j) * chunk + c).load(lanes) for j in range(columns)
+                ]
                 mask = channel_mask(k, count - c, lanes, ragged=ragged)
                 finisher = Finisher(k, epilogue, region.channels.start + start + c, mask)
                 # Outputs past the edge are written onto the last one inside, which then follows.

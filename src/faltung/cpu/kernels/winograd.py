@@ -64,7 +64,13 @@ def _list_tiles(k: Builder, region: Region, down: Tiling, across: Tiling, into: 
 
 
 def _multiply(
-    k: Builder, tile: Tile, block: Block, tiles: Value, weights: Weights, panels: Span, positions: int
+    k: Builder,
+    tile: Tile,
+    block: Block,
+    tiles: Value,
+    weights: Weights,
+    panels: Span,
+    positions: int,
 ) -> None:
     """`products[position] = inputs[position] @ weights[position]` for every position."""
     element, depth = block.slots.element, weights.depth
@@ -91,7 +97,9 @@ def _multiply(
         for first, sums in each_tile(k, tile, tiles, element):
             fetcher.burst()
             rows = [first + r for r in range(sums.rows)]
-            sums.add_products([inputs + r * block.input_stride for r in rows], current, steps, ahead)
+            sums.add_products(
+                [inputs + r * block.input_stride for r in rows], current, steps, ahead
+            )
             cells = [products + r * block.product_stride for r in rows]
             with k.when(start > 0):
                 sums.add_from(cells)
