@@ -8,9 +8,12 @@ With `g = gcd(stride, dilation)`, outputs that lie `dilation / g` apart read inp
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from faltung.workload import Axis
+
+# An int, or a back end's run-time integer: kernels use these formulas too.
+Number = TypeVar("Number", bound=Any)
 
 
 class Pieces(NamedTuple):
@@ -20,20 +23,21 @@ class Pieces(NamedTuple):
     end of the kernel are zero.
     """
 
-    count: int
+    total: int
     taps: int
     tap_step: int
     output_step: int
     input_step: int
 
-    def first_tap(self, piece: int) -> int:
+    def first_tap(self, piece: Number) -> Number:
         """The first kernel tap of a piece."""
-        return piece // self.tap_step * self.tap_step * self.taps + piece % self.tap_step
+        first: Number = piece // self.tap_step * self.tap_step * self.taps + piece % self.tap_step
+        return first
 
     @property
     def kernel(self) -> int:
         """The length of the kernel with the zeros that fill its pieces."""
-        return self.first_tap(self.count - 1) + (self.taps - 1) * self.tap_step + 1
+        return self.first_tap(self.total - 1) + (self.taps - 1) * self.tap_step + 1
 
 
 def longest_piece(axis: Axis) -> int:

@@ -107,7 +107,8 @@ def encode(argument: Any, words: list[int], placement: Placement) -> object:
             storage = THREAD
         elif isinstance(storage, np.ndarray):
             placement.keep(storage)
-            storage, offset = ABSOLUTE, offset + memory.address(storage)
+            offset += memory.address(storage)
+            storage = ABSOLUTE
         words += (storage, offset, box, *shape, *strides)
         return kind, dtype
     elif kind is Scratch:

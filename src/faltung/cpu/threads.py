@@ -57,7 +57,7 @@ class Team:
         self._scratch_bytes = 0
         self._lead = ctypes.CFUNCTYPE(ctypes.c_int64, *[_POINTER] * 4)(_native(executor.lead, 4))
         for at, name in (Job.ACQUIRE, "acquire_lock_timed"), (Job.RELEASE, "release_lock"):
-            self._words[at] = ctypes.cast(ctypes.pythonapi[f"PyThread_{name}"], _POINTER).value
+            self._words[at] = ctypes.cast(ctypes.pythonapi[f"PyThread_{name}"], _POINTER).value or 0
         self._words[Job.NAP_LOCK] = _held_lock()
 
     def _hire(self, number: int) -> None:
@@ -71,6 +71,8 @@ class Team:
 
     def _grow(self, threads: int, scratch_bytes: int) -> None:
         known, scratch_bytes = len(self._memory), max(scratch_bytes, self._scratch_bytes)
+        # Pages count only once they are touched, so room to grow is free and saves faults later.
+        scratch_bytes = next((n for n in (2**18, 2**25) if n >= scratch_bytes), scratch_bytes)
         self._scratch_bytes = -1  # if this is interrupted, the next run starts over
         self._memory = [memory.pages(scratch_bytes) for _ in range(max(known, threads))]
         self._seats[: len(self._memory), Seat.MEMORY] = list(map(memory.address, self._memory))

@@ -75,7 +75,7 @@ def plain_schedules(workload: Workload, lanes: int, cpu: Cpu) -> Iterator[Schedu
 def _transform(axis: Axis, m: int) -> Transform:
     """F(m, r) with the fewest products for an axis. An axis of single taps is not transformed."""
     longest = min(longest_piece(axis), LARGEST_TRANSFORM + 1 - m)
-    r = min(range(longest, 0, -1), key=lambda r: decompose(axis, r).count * (m + r - 1))
+    r = min(range(longest, 0, -1), key=lambda r: decompose(axis, r).total * (m + r - 1))
     return Transform(m, r) if r > 1 else Transform(1, 1)
 
 
@@ -91,7 +91,7 @@ def winograd_schedule(workload: Workload, m: int, lanes: int, cpu: Cpu) -> Sched
     ):
         return "the stride or dilation spreads a tile too widely"
     tile = register_tile(workload.group_outputs, lanes, cpu.registers)
-    steps = pieces[0].count * pieces[1].count * workload.group_inputs
+    steps = pieces[0].total * pieces[1].total * workload.group_inputs
     return Schedule("winograd", tile, _depth(steps, tile, cpu), transforms)
 
 

@@ -52,7 +52,7 @@ def _direct(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> 
     panel_bytes = steps * tile.vectors * cpu.vector_bytes
     # The pixels' inputs and addresses stay in the second cache while the panels pass. But a pass
     # has to serve enough pixels to hide the streaming of the weights.
-    capacity = min(max(cpu.l2_bytes // 3 // (pixel_bytes + 8 * runs), 96), 768)
+    capacity = min(max(cpu.l2_bytes // 3 // (pixel_bytes + 8 * runs), 128), 768)
     capacity = max(min(capacity, cpu.l2_bytes // (8 * runs)), tile.rows)
     panel = 0.5 * panel_bytes / STREAMED_BYTES_PER_CYCLE
     return Load(workload.pixels, panels, capacity, Costs(unit + pixel_bytes / 64, panel, product))
@@ -88,7 +88,7 @@ def tiles_along(workload: Workload, schedule: Schedule) -> list[int]:
 def winograd_steps(workload: Workload, schedule: Schedule) -> int:
     """The length of the sum at each position of a tile."""
     axes = zip((workload.height, workload.width), schedule.transforms, strict=True)
-    return workload.group_inputs * math.prod(decompose(axis, t.r).count for axis, t in axes)
+    return workload.group_inputs * math.prod(decompose(axis, t.r).total for axis, t in axes)
 
 
 def _winograd(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> Load:

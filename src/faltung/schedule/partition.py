@@ -46,8 +46,8 @@ def partition(
 ) -> tuple[list[int], int]:
     """The parts along each axis of pixels, and along the panels, that finish soonest.
 
-    `sizes` counts units of `unit_pixels`, of which a box holds at most `capacity`. The same work is there
-    `copies` times over.
+    `sizes` counts units of `unit_pixels`, of which a box holds at most `capacity`. The same work
+    is there `copies` times over.
     """
     coarsest, units = cut(sizes, capacity), math.prod(sizes)
     own_cycles = costs.unit

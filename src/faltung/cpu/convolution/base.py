@@ -35,7 +35,7 @@ def _zeros(count: int, dtype: np.dtype[Any]) -> View:
 
 
 def zeros(count: int, dtype: np.dtype[Any]) -> View:
-    """At least `count` consecutive zeros and a vector more, under strides that stay at the first."""
+    """At least `count` zeros and a vector more, under strides that stay at the first."""
     return _zeros(round_up(count + 64, 1024), dtype)
 
 

@@ -48,7 +48,7 @@ class Depthwise(Algorithm):
 
     def regions(self, threads: int) -> Regions:
         load, pixels = self.load, self.schedule.tile.rows
-        images, rows, columns, channels = shape = self.workload.output_shape
+        images, rows, columns, _ = shape = self.workload.output_shape
         down = self._patch.down.outputs
         sizes = images, ceil_div(rows, down), ceil_div(columns, pixels)
         parts, panel_parts = partition(

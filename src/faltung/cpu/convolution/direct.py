@@ -51,7 +51,7 @@ class Direct(Algorithm):
         sizes = workload.output_shape[:3]
         parts, panel_parts = partition(sizes, load.capacity, load.panels, load.costs, threads)
         channels = panel_ranges(workload.groups, workload.group_outputs, self.width, panel_parts)
-        return Regions(*map(split, sizes, parts), channels)
+        return Regions._make([*map(split, sizes, parts), channels])
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
         workload = self.workload
@@ -110,4 +110,7 @@ class Im2col(Direct):
             y=patches,
             group_inputs=workload.group_inputs,
         )
-        return [gather, self._sum(regions, operands, patches, *map(Axis, pixels[1:]), run)]
+        return [
+            gather,
+            self._sum(regions, operands, patches, Axis(pixels[1]), Axis(pixels[2]), run),
+        ]

@@ -98,7 +98,7 @@ class Winograd(Algorithm):
             for first in range(0, workload.out_channels, outputs)
             for start, stop in split(outputs, panel_parts, self.width)
         ]
-        return Regions(*map(split, shape, parts, periods), channels)
+        return Regions._make([*map(split, shape, parts, periods), channels])
 
     def _reach(self, regions: Regions, *, clip: bool) -> Regions:
         """The inputs of whole tiles, under a kernel that zeros have filled up to whole pieces."""
@@ -133,7 +133,7 @@ class Winograd(Algorithm):
         stride = round_up(columns + 4, self.lanes)
         maps = (Scratch(lines * stride, self.dtype) for lines in (rows, down.transform.m + 2))
         # The error estimate holds where all pixels have one energy, and grows with its root.
-        usual = self._positions * down.pieces.count * across.pieces.count / workload.taps
+        usual = self._positions * down.pieces.total * across.pieces.total / workload.taps
         error = cost.relative_error(self.schedule, self.dtype.itemsize)
         return Stage(
             guard.survey,

@@ -181,7 +181,7 @@ class Builder:
             # Each vector holds runs of `width` lanes, one for each input: halve every run.
             lanes, width = a.type.lanes * (2 if others else 1), width // 2
             low, high = ([i for i in range(lanes) if i // width % 2 == half] for half in (0, 1))
-            pairs = zip(vectors[::2], vectors[1::2] or [None], strict=True)
+            pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
             vectors = [combine(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
         assert vectors[0].type.lanes == count
         return vectors[0]

@@ -34,7 +34,7 @@ class PixelList(NamedTuple):
     words: Pointer
 
     @property
-    def count(self) -> Value:
+    def length(self) -> Value:
         """The number of pixels."""
         return self.words[0]
 
@@ -44,7 +44,7 @@ class PixelList(NamedTuple):
 
     def append(self, *pixel: Value) -> None:
         """Add a pixel."""
-        count = self.count
+        count = self.length
         for field, value in enumerate(pixel):
             self.words[count * 3 + field + 1] = value
         self.words[0] = count + 1
@@ -101,7 +101,7 @@ def _tile_sum(k: Builder, start: Pointer, tiling: Tiling, tap: Value, lanes: int
     """The sum over a tile's inputs along one axis, where taps lie `tap` apart."""
     pieces = tiling.pieces
     total = Variable(k.constant(0, start.element.times(lanes)))
-    with k.loop(0, pieces.count, never_empty=True) as piece:
+    with k.loop(0, pieces.total, never_empty=True) as piece:
         first = start + pieces.first_tap(piece) * tap
         for i in range(tiling.transform.size):
             total.set(total.get() + (first + i * pieces.tap_step * tap).load(lanes))
@@ -199,7 +199,7 @@ def repair(
 ) -> None:
     """Recompute what `survey` listed, packing the raw weights `w` into `block` as it goes."""
     lanes, tensors = k.lanes(y.element), pixel_tensors(y, epilogue)
-    with k.loop(0, findings.blank.count) as number, k.loop(*region.channels, lanes) as c:
+    with k.loop(0, findings.blank.length) as number, k.loop(*region.channels, lanes) as c:
         mask = channel_mask(k, region.channels.stop - c, lanes, ragged=product.ragged)
         pixel = [tensor.at(*findings.blank.pixel(number)) for tensor in tensors]
         Finisher(k, epilogue, c, mask).store(k.constant(0, y.element.times(lanes)), pixel)
@@ -208,7 +208,7 @@ def repair(
         pack_block(k, w, panel, product.tile.vectors * lanes, Span(tap, tap + 1), inputs, block)
         return block
 
-    count = findings.spoiled.count
+    count = findings.spoiled.length
     with k.loop(0, count, product.capacity) as first:
         table = PixelTable(k, product.table, product.capacity, source, tensors)
         with k.loop(first, k.minimum(first + product.capacity, count)) as number:

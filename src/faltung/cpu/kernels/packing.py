@@ -68,14 +68,14 @@ def pack_winograd(
 ) -> None:
     """`packed[position][panel][piece][input]`: each piece's weights, transformed."""
     width = tile.vectors * k.lanes(w.element)
-    pieces = down.pieces.count * across.pieces.count
+    pieces = down.pieces.total * across.pieces.total
     rows, columns, lanes = down.transform.r, across.transform.r, k.lanes(w.element)
     taps = k.stack(w.element.times(lanes), rows * columns)
 
     for panel in each_panel(k, region.channels, group_outputs, width):
         with k.loop(0, pieces) as piece, k.loop(*region.columns) as channel:
-            top = down.pieces.first_tap(piece // across.pieces.count)
-            left = across.pieces.first_tap(piece % across.pieces.count)
+            top = down.pieces.first_tap(piece // across.pieces.total)
+            left = across.pieces.first_tap(piece % across.pieces.total)
             step = packed.base + ((panel.number * pieces + piece) * w.shape[3] + channel) * width
             for lane, offsets in each_vector(k, w, panel, width):
                 with k.loop(0, rows) as i, k.loop(0, columns) as j:

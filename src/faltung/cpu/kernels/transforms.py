@@ -89,12 +89,12 @@ def transform_input(
     """
     lanes, rows, columns = k.lanes(buffer.element), down.transform.size, across.transform.size
     with (
-        k.loop(0, down.pieces.count, never_empty=True) as row_piece,
-        k.loop(0, across.pieces.count, never_empty=True) as column_piece,
+        k.loop(0, down.pieces.total, never_empty=True) as row_piece,
+        k.loop(0, across.pieces.total, never_empty=True) as column_piece,
     ):
         top = source.row(corner.row, down.pieces.first_tap(row_piece))
         left = source.column(corner.column, across.pieces.first_tap(column_piece))
-        piece = target + (row_piece * across.pieces.count + column_piece) * channels.size
+        piece = target + (row_piece * across.pieces.total + column_piece) * channels.size
         for start, count, chunk in _each_chunk(k, channels.size, buffer):
             with k.loop(0, rows) as i:
                 row = top + i * down.pieces.input_step
@@ -107,12 +107,12 @@ def transform_input(
                     line = [
                         (pixel + (channels.start + start + c)).load(lanes, mask) for pixel in pixels
                     ]
-                    for j, value in enumerate(apply(k, across.algorithm.input, line)):
-                        (buffer + (j * rows + i) * chunk + c).store(value)
+                    for n, value in enumerate(apply(k, across.algorithm.input, line)):
+                        (buffer + (n * rows + i) * chunk + c).store(value)
             with k.loop(0, columns) as j, k.loop(0, count, lanes, never_empty=True) as c:
-                line = [(buffer + (j * rows + i) * chunk + c).load(lanes) for i in range(rows)]
-                for i, value in enumerate(apply(k, down.algorithm.input, line)):
-                    (piece + (i * columns + j) * stride + start + c).store(value)
+                line = [(buffer + (j * rows + n) * chunk + c).load(lanes) for n in range(rows)]
+                for n, value in enumerate(apply(k, down.algorithm.input, line)):
+                    (piece + (n * columns + j) * stride + start + c).store(value)
 
 
 def transform_output(
@@ -136,8 +136,8 @@ def transform_output(
         with k.loop(0, columns) as j, k.loop(0, count, lanes, never_empty=True) as c:
             cell = products + j * stride + start + c
             line = [(cell + i * columns * stride).load(lanes) for i in range(rows)]
-            for i, value in enumerate(apply(k, down.algorithm.output, line)):
-                (buffer + (i * columns + j) * chunk + c).store(value)
+            for n, value in enumerate(apply(k, down.algorithm.output, line)):
+                (buffer + (n * columns + j) * chunk + c).store(value)
         with k.loop(0, down.transform.m) as i:
             row = corner.row + i * row_step
             with k.when(row < region.rows.stop), k.loop(0, count, lanes, never_empty=True) as c:
@@ -149,7 +149,7 @@ def transform_output(
                 # Outputs past the edge are written onto the last one inside, which then follows.
                 totals = apply(k, across.algorithm.output, line)
                 last = (region.columns.stop - 1 - corner.column) // column_step
-                for j, total in reversed(list(enumerate(totals))):
-                    column = corner.column + k.minimum(last, j) * column_step
+                for n, total in reversed(list(enumerate(totals))):
+                    column = corner.column + k.minimum(last, n) * column_step
                     pixel = [t.at(corner.image, row, column) for t in pixel_tensors(y, epilogue)]
                     finisher.store(total, pixel)
