@@ -112,7 +112,7 @@ def _log_erfc_over_x(bits: int) -> list[float]:
 
     def effect_on_erf(x: float) -> float:
         # The floor keeps the fit close in the tail too, so that erf reaches exactly one.
-        return x * math.erfc(x) / math.erf(x) + 2.0 ** (-bits / 2)
+        return x * math.erfc(x) / math.erf(x) + math.sqrt(0.5**bits)
 
     return _fit(function, effect_on_erf, 0.0, _ERF_LIMIT[bits], _ERF_DEGREE[bits])
 
@@ -128,7 +128,7 @@ def _fit(
 
     Projecting on orthogonal polynomials needs no LAPACK, whose last bits may vary between runs.
     """
-    x = (low + high) / 2 + (high - low) / 2 * np.polynomial.chebyshev.chebpts1(256)
+    x = (low + high) / 2 + (high - low) / 2 * np.cos(np.linspace(0.5, 255.5, 256) * np.pi / 256)
     wanted = np.array([function(point) for point in x])
     weights = np.array([weight(point) for point in x]) ** 2
 

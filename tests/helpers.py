@@ -1,0 +1,91 @@
+"""Data, oracles and comparisons that the convolution tests share. Arrays are NCHW and OIHW."""
+
+import ctypes
+import mmap
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+from faltung import reference
+from faltung.conv.geometry import Geometry
+
+EXACT = ("direct", "im2col")
+TILES = ("winograd2", "winograd4", "winograd6")
+# The largest error over the largest output that is promised for ordinary data.
+BOUNDS = {"float32": 3e-5, "float64": 1e-12}
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def small_integers(*shape, seed=0, dtype=np.float32):
+    """Data whose sums are exact in any order, so that no indexing fault hides in a tolerance."""
+    return np.random.default_rng([seed, *shape]).integers(-4, 5, shape).astype(dtype)
+
+
+def stored_as(array, order, axes="NCHW"):
+    """The same array, with its memory in another order of the axes."""
+    forward = [axes.index(letter) for letter in order]
+    return np.ascontiguousarray(array.transpose(forward)).transpose(np.argsort(forward))
+
+
+def expected(x, w, bias=None, *, stride=1, padding=0, dilation=1, groups=1, **epilogue):
+    """What the NumPy reference gives for the arguments of `conv2d`."""
+    geometry = Geometry.parse(stride, padding, dilation, groups, "NCHW", "OIHW")
+    if epilogue.get("residual") is not None:
+        epilogue["residual"] = epilogue["residual"].transpose(0, 2, 3, 1)
+    operands = x.transpose(0, 2, 3, 1), w.transpose(0, 2, 3, 1), bias
+    y = reference.conv2d(geometry.workload(x.shape, w.shape), *operands, **epilogue)
+    return y.transpose(0, 3, 1, 2)
+
+
+def assert_close(actual, wanted, bound=None):
+    """The largest difference is within `bound` of the largest wanted value. NaN never passes."""
+    assert actual.shape == wanted.shape
+    bound = BOUNDS[actual.dtype.name] if bound is None else bound
+    error, largest = np.abs(actual - wanted).max(), np.abs(wanted).max()
+    assert error <= bound * largest, f"off by {error:.3g}, where the largest is {largest:.3g}"
+
+
+def assert_right(actual, wanted, algorithm):
+    """For small integer data: equal if the algorithm only multiplies and adds, else close."""
+    if algorithm in EXACT:
+        np.testing.assert_array_equal(actual, wanted)
+    assert_close(actual, wanted)
+
+
+def fact(explanation, label):
+    """One line of `explain`."""
+    return next(s for s in explanation.splitlines() if s.startswith(label))[len(label) :].strip()
+
+
+def beside_guard_page(array, side):
+    """A contiguous copy whose "start" or "end" touches a page that cannot be read or written."""
+    page = mmap.PAGESIZE
+    inner = -(-array.nbytes // page) * page
+    block = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for offset in 0, page + inner:
+        guard = ctypes.c_void_p(block.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(page), 0) == 0
+    start = page if side == "start" else page + inner - array.nbytes
+    copy = block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def run_script(source, timeout=120):
+    """Run code that might crash or hang in a process of its own, with these helpers at hand."""
+    prelude = "import numpy as np\nimport faltung as fl\nfrom helpers import *\n"
+    done = subprocess.run(
+        [sys.executable, "-X", "faulthandler", "-c", prelude + textwrap.dedent(source)],
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+    )
+    assert done.returncode == 0, f"{done.stdout[-500:]}\n{done.stderr}"
