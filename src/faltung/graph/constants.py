@@ -1,0 +1,64 @@
+"""Weights and what is computed from them alone, each evaluated on first use and then kept."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Constant:
+    """An array whose shape and type are known before its values are needed.
+
+    `prepared` is for back ends to keep their packed forms of it in.
+    """
+
+    __slots__ = ("__weakref__", "_compute", "_derived", "_value", "dtype", "prepared", "shape")
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], compute: Callable[[], Array]
+    ) -> None:
+        self.shape, self.dtype, self._compute = shape, dtype, compute
+        self.prepared: dict[Hashable, Any] = {}
+        self._value: Array | None = None
+        self._derived: weakref.WeakValueDictionary[Hashable, Constant] | None = None
+
+    @staticmethod
+    def of(array: Array) -> Constant:
+        """A constant that is already known. The array must not change afterwards."""
+        return Constant(array.shape, array.dtype, lambda: array)
+
+    @property
+    def value(self) -> Array:
+        """The values, read-only."""
+        if self._value is None:
+            with np.errstate(all="ignore"):
+                value = np.asarray(self._compute(), self.dtype).view()
+            value.flags.writeable = False
+            self._value = value
+        return self._value
+
+    def derive(
+        self,
+        function: Callable[..., Array],
+        *others: Constant,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+    ) -> Constant:
+        """`function(self.value, *their values)`, for a hashable function.
+
+        While a plan holds the result, plans for other input sizes get the same object, and with it
+        the values and their packed forms.
+        """
+        if self._derived is None:
+            self._derived = weakref.WeakValueDictionary()
+        key = function, others
+        if (found := self._derived.get(key)) is None:
+            found = Constant(shape, dtype, lambda: function(self.value, *(c.value for c in others)))
+            self._derived[key] = found
+        return found

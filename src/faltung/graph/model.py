@@ -1,0 +1,50 @@
+"""A loaded network, in ONNX's vocabulary and for any input size. It never changes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from faltung.graph.constants import Constant
+
+
+class ModelError(ValueError):
+    """A model that is damaged, inconsistent or cannot run."""
+
+
+class Port(NamedTuple):
+    """An input or output as declared. A size is a number, a symbol, or None if it is free."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    """One operator, as version `opset` of its `domain` defines it. An omitted input is ""."""
+
+    op: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    opset: int
+    domain: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.op} node {self.name!r}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Graph:
+    """Nodes in an order in which they can run. Inputs do not include the weights."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    weights: Mapping[str, Constant]
+    metadata: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Runs graphs: lowering to steps, memory planning and execution."""
