@@ -72,7 +72,7 @@ def test_any_view_acts_as_a_clean_copy(algorithm, groups, view):
         assert_array_equal(array, copy)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(4)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
 def test_every_layout(order):
     x, w = small_integers(2, 5, 7, 9), small_integers(6, 5, 3, 2)
     residual = small_integers(2, 6, 5, 8)

@@ -133,9 +133,9 @@ def _fit(
     weights = np.array([weight(point) for point in x]) ** 2
 
     def project(values: np.typing.ArrayLike, onto: Polynomial) -> Polynomial:
-        samples = onto(x)
+        samples = np.asarray(onto(x), np.float64)
         share = math.fsum(weights * samples * values) / math.fsum(weights * samples**2)
-        return Polynomial(onto.coef * share)
+        return Polynomial(np.multiply(onto.coef, share))
 
     basis = [Polynomial([1.0])]
     while len(basis) <= degree:
