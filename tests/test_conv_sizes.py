@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import EXACT, TILES, assert_close, assert_right, expected, small_integers, stored_as
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -43,6 +43,7 @@ def check_a_random_layer(data, algorithm):
     }
 
     wanted = expected(x, w, bias, padding=padding, **options)
+    assume(wanted.any())  # The bound is relative to the largest output.
     image, *parameters = (torch.from_numpy(array).double() for array in (x, w, bias))
     padded = functional.pad(image, (*padding[1], *padding[0]))
     np.testing.assert_array_equal(wanted, functional.conv2d(padded, *parameters, **options))
