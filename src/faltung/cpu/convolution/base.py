@@ -26,7 +26,9 @@ ADDRESS = np.dtype(np.int64)
 def describe_cpu(target: Target) -> Cpu:
     """This machine's caches with a target's registers."""
     caches = machine.caches()
-    return Cpu(target.vector_bytes, target.registers, caches.l1, caches.l2)
+    # Without a fused multiply-add, each product needs a register on its way to the sum.
+    registers = target.registers - (target.is_x86 and not target.has("fma"))
+    return Cpu(target.vector_bytes, registers, caches.l1, caches.l2)
 
 
 @functools.lru_cache(64)
@@ -109,7 +111,13 @@ class Algorithm(ABC):
     def source(self, x: View) -> tuple[View, Axis, Axis, View]:
         """The fields of a kernel's `Source`."""
         workload = self.workload
-        return x, workload.height, workload.width, zeros(workload.in_channels, x.dtype)
+        # Tiles overrun the last output. Pixels that only those would read count as padding, since
+        # a copy of `x` in scratch need not hold them.
+        height, width = (
+            axis._replace(size=min(axis.size, max(axis.window(0, axis.output)[1], 0)))
+            for axis in (workload.height, workload.width)
+        )
+        return x, height, width, zeros(workload.in_channels, x.dtype)
 
     def packing_regions(self, threads: int) -> Regions:
         """Ranges of input channels and of panels, each with a few thousand weights or more."""

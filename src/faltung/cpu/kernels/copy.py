@@ -94,11 +94,13 @@ def _transpose(
 
 
 def _interleave(
-    k: Builder, x: Pointer, stride: Value, y: Pointer, count: Value, planes: int
+    k: Builder, x: Pointer, stride: Value, y: Pointer, count: Value, planes: int, present: Value
 ) -> None:
+    """Fill pixels of `planes` channels, of which `x` may hold only the first `present`."""
     lanes = k.lanes(x.element)
+    sources = [x + k.minimum(present - 1, min(c, planes - 1)) * stride for c in range(4)]
     for start, mask in _each_vector(k, count, lanes):
-        loaded = [(x + min(c, planes - 1) * stride + start).load(lanes, mask) for c in range(4)]
+        loaded = [(source + start).load(lanes, mask) for source in sources]
         pairs = [a.shuffle(list(range(2 * lanes)), b) for a, b in (loaded[:2], loaded[2:])]
         for first in range(0, planes * lanes, lanes):
             picks = [i % planes * lanes + i // planes for i in range(first, first + lanes)]
@@ -136,7 +138,7 @@ def _copy_box(k: Builder, box: Region, x: Tensor, y: Tensor, method: Method) -> 
         return
     for source, target in each_line():
         if method.name == "interleave":
-            _interleave(k, source, x.strides[3], target, pixels, method.planes)
+            _interleave(k, source, x.strides[3], target, pixels, method.planes, channels)
         elif method.name == "runs":
             dense = x.strides[2].eq(channels) & y.strides[2].eq(channels)
             run = k.where(dense, pixels, 1)
