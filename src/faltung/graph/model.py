@@ -25,7 +25,10 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Node:
-    """One operator, as version `opset` of its `domain` defines it. An omitted input is ""."""
+    """One operator, as version `opset` of its `domain` defines it. An omitted input is "".
+
+    `captured` names the outer tensors that its subgraphs read. It needs them as it does its inputs.
+    """
 
     op: str
     name: str
@@ -34,17 +37,39 @@ class Node:
     attributes: Mapping[str, Any]
     opset: int
     domain: str = ""
+    captured: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.op} node {self.name!r}"
 
 
+class Header(NamedTuple):
+    """What a file says about itself, under ONNX's names."""
+
+    graph_name: str = "network"
+    graph_doc_string: str = ""
+    producer_name: str = "faltung"
+    producer_version: str = ""
+    domain: str = ""
+    model_version: int = 0
+    doc_string: str = ""
+    ir_version: int = 0
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Graph:
-    """Nodes in an order in which they can run. Inputs do not include the weights."""
+    """Nodes in an order in which they can run. Inputs do not include the weights.
+
+    `overridable` lists the weights that the file also declares as inputs. `containers` holds the
+    ONNX type of each port that is not a tensor, and `opsets` the file's version of each domain.
+    """
 
     nodes: tuple[Node, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     weights: Mapping[str, Constant]
     metadata: Mapping[str, str] = field(default_factory=dict)
+    header: Header = field(default_factory=Header)
+    overridable: tuple[Port, ...] = ()
+    containers: Mapping[str, Any] = field(default_factory=dict)
+    opsets: Mapping[str, int] = field(default_factory=dict)

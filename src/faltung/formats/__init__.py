@@ -1,0 +1,1 @@
+"""Model files, translated to and from graphs."""
