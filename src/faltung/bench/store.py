@@ -1,0 +1,41 @@
+"""Exported and converted models, kept beside the kernel cache so that a rerun is quick."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from faltung.cpu.jit import cache
+
+MAX_BYTES = 4 << 30
+
+
+def stored(key: object, fill: Callable[[Path], object]) -> Path:
+    """The folder that `fill` once wrote for a key with this `repr`. It appears whole or not at all."""
+    root = cache.directory().resolve().with_name("models")
+    folder = root / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.entry"
+    if not folder.is_dir():
+        for parent in (root.parent, root):
+            parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _make_room(root)
+        with TemporaryDirectory(".entry", dir=root) as partial:
+            fill(Path(partial))
+            with contextlib.suppress(OSError):  # Another process was quicker.
+                Path(partial).rename(folder)
+    os.utime(folder)
+    return folder
+
+
+def _make_room(root: Path) -> None:
+    """Delete the least recently used entries beyond MAX_BYTES."""
+    total = 0
+    with contextlib.suppress(FileNotFoundError):  # Another process is at work here too.
+        for folder in sorted(root.glob("*.entry"), key=os.path.getmtime, reverse=True):
+            total += sum(file.stat().st_size for file in folder.iterdir())
+            if total > MAX_BYTES:
+                shutil.rmtree(folder)
