@@ -26,7 +26,7 @@ def sort(nodes: Sequence[Node], given: Iterable[str], outputs: Iterable[str]) ->
     sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
     for index, node in enumerate(nodes):
         try:
-            sources = [producers[name] for name in (*node.inputs, *node.captured) if name]
+            sources = [producers[name] for name in node.inputs if name]
         except KeyError as error:
             raise ModelError(f"{node} reads {error}, which nothing defines") from None
         sorter.add(index, *(source for source in sources if source is not None))

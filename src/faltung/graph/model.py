@@ -27,7 +27,7 @@ class Port(NamedTuple):
 class Node:
     """One operator, as version `opset` of its `domain` defines it. An omitted input is "".
 
-    `captured` names the outer tensors that its subgraphs read. It needs them as it does its inputs.
+    The outer tensors that its subgraphs read count as inputs, after the operator's own.
     """
 
     op: str
@@ -37,7 +37,6 @@ class Node:
     attributes: Mapping[str, Any]
     opset: int
     domain: str = ""
-    captured: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.op} node {self.name!r}"

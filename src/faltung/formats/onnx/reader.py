@@ -171,12 +171,11 @@ def _nodes(graph: GraphProto, opsets: dict[str, int], reader: TensorReader) -> l
         node = Node(
             op,
             name,
-            tuple(proto.input),
+            (*proto.input, *_captured(proto)),
             tuple(proto.output),
             {a.name: _attribute(a, name, reader) for a in proto.attribute},
             opsets.get(domain, 0),
             domain,
-            _captured(proto),
         )
         _check_opset(node)
         nodes.append(node)

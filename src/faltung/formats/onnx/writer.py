@@ -10,8 +10,8 @@ from typing import BinaryIO
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from faltung.files import write_whole
-from faltung.graph.cold import to_proto
 from faltung.graph.model import Graph, Port
+from faltung.graph.protos import to_proto
 
 # Protocol Buffers cannot hold 2 GiB.
 MAX_MODEL_BYTES = (1 << 31) - 1
