@@ -14,6 +14,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from faltung.elementwise import FUNCTIONS
+from faltung.graph.numpy_math import NumpyMath
 from faltung.workload import Axis, ShapeError, Workload
 
 Shape = tuple[int, ...]
@@ -23,7 +25,7 @@ Array = NDArray[Any]
 def broadcast(*shapes: Shape) -> Shape:
     """The shape that NumPy's rule gives."""
     first = shapes[0]
-    if all(shape == first or not shape for shape in shapes):
+    if shapes.count(first) + (shapes.count(()) if first else 0) == len(shapes):
         return first
     rank = max(map(len, shapes))
     result = [1] * rank
@@ -138,9 +140,6 @@ class Elementwise(Foldable):
         return broadcast(*shapes)
 
     def __call__(self, *arrays: Array) -> Array:
-        from faltung.elementwise import FUNCTIONS
-        from faltung.reference import NumpyMath
-
         return np.asarray(FUNCTIONS[self.function](NumpyMath(), *arrays))
 
 
@@ -227,8 +226,8 @@ class Slice(Foldable):
         return tuple(map(len, self.ranges))
 
     def __call__(self, *arrays: Array) -> Array:
-        slices = (slice(r.start, r.stop if r.stop >= 0 or not r else None, r.step) for r in self.ranges)
-        return np.asarray(arrays[0][tuple(slices)]).reshape(self.shape())
+        slices = (slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in self.ranges)
+        return np.asarray(arrays[0][tuple(slices)])
 
 
 @dataclass(frozen=True)

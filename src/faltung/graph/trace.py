@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from faltung.graph.constants import Constant
-from faltung.graph.model import Node
-from faltung.graph.primitives import Elementwise, Foldable, Primitive, Shape
+from faltung.graph.model import ModelError, Node
+from faltung.graph.primitives import Elementwise, Foldable, Primitive, Reshape, Shape
+from faltung.workload import ShapeError
+
+T = TypeVar("T")
 
 NATIVE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -32,6 +37,57 @@ class Tensor:
         """A tensor whose values do not depend on the inputs'."""
         return Tensor(constant.shape, constant.dtype, constant)
 
+    def cast(self, dtype: np.dtype[Any]) -> Tensor:
+        """In another type, where float16 means float32. Only plain constants can change type."""
+        dtype = _widened(dtype)
+        if dtype == self.dtype:
+            return self
+        if self.constant is None or not all(map(_is_plain, (self.dtype, dtype))):
+            raise NotNativeError
+        return Tensor.of(self.constant.derive(_converter(dtype), shape=self.shape, dtype=dtype))
+
+
+def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return NATIVE_TYPES[0] if dtype.char == "e" else dtype
+
+
+def _is_plain(dtype: np.dtype[Any]) -> bool:
+    return issubclass(dtype.type, np.number | np.bool_)
+
+
+@functools.cache
+def _converter(dtype: np.dtype[Any]) -> Callable[..., Any]:
+    return functools.partial(np.asarray, dtype=dtype)
+
+
+def common_type(tensors: Sequence[Tensor]) -> np.dtype[Any]:
+    """The type that all of the tensors have, or a `ModelError`."""
+    dtype = tensors[0].dtype
+    for x in tensors:
+        if x.dtype != dtype:
+            raise ModelError(f"cannot combine the types {dtype} and {x.dtype}")
+    return dtype
+
+
+def check_size(shape: Shape, what: str = "a tensor") -> None:
+    """Refuse a shape whose offsets could overflow, or that no memory could hold."""
+    if 0 < math.prod(shape) < 2**31 and len(shape) <= 32:
+        return
+    if len(shape) > 32 or max(shape) >= 2**31 or math.prod(filter(None, shape)) >= 2**40:
+        raise ShapeError(f"{what} of shape {shape} is too large")
+
+
+def remembered(key: Hashable, inputs: Sequence[Tensor], make: Callable[[], T]) -> T:
+    """`make()`, or its last result under this key if the inputs are the same constants."""
+    constants = [x.constant for x in inputs if x.constant is not None]
+    if not inputs or len(constants) < len(inputs):
+        return make()
+    store = constants[0].prepared
+    if (entry := store.get(key)) is None or entry[0] != constants:
+        entry = store[key] = constants, make()
+    result: T = entry[1]
+    return result
+
 
 @dataclass(slots=True, eq=False)
 class Call:
@@ -45,7 +101,12 @@ class Call:
 
 @functools.lru_cache(1024)
 def _scalar(text: str, dtype: np.dtype[Any]) -> Constant:
-    return Constant.of(np.array(float(text), dtype))
+    with np.errstate(over="ignore"):
+        number = float(text) if dtype.kind == "f" else int(text)
+        return Constant.of(np.array(number, _widened(dtype)))
+
+
+_elementwise = functools.cache(Elementwise)
 
 
 class Trace:
@@ -56,13 +117,20 @@ class Trace:
         self.node: Node  # the node whose rule is running
 
     def apply(self, primitive: Primitive, *inputs: Tensor) -> Tensor:
-        """The result of a primitive, which has the type of its first input."""
-        shape, dtype = primitive.shape(*[x.shape for x in inputs]), inputs[0].dtype
+        """The result of a primitive, whose inputs all have its type."""
+        shape, dtype = primitive.shape(*[x.shape for x in inputs]), common_type(inputs)
+        check_size(shape)
         constants = [x.constant for x in inputs if x.constant is not None]
         if len(constants) == len(inputs) and isinstance(primitive, Foldable):
             first, *others = constants
             return Tensor.of(first.derive(primitive, *others, shape=shape, dtype=dtype))
-        if dtype not in NATIVE_TYPES or any(x.dtype != dtype for x in inputs):
+        if dtype not in NATIVE_TYPES:
+            raise NotNativeError
+        for x in inputs:
+            # The only empty tensors that back ends see are empty batches that give empty batches.
+            if 0 in x.shape and (0 in x.shape[1:] or shape[:1] != (0,)):
+                raise NotNativeError
+        if 0 in shape and 0 in shape[1:]:
             raise NotNativeError
         output = Tensor(shape, dtype)
         self.calls.append(Call(primitive, inputs, output, self.node))
@@ -70,10 +138,14 @@ class Trace:
 
     def scalar(self, number: float, dtype: np.dtype[Any]) -> Tensor:
         """A number as a tensor. Equal numbers share their constant, and so what derives from it."""
-        return Tensor.of(_scalar(repr(float(number)), dtype))
+        return Tensor.of(_scalar(repr(float(number) if dtype.kind == "f" else int(number)), dtype))
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        """`x` in a shape, which may be its own."""
+        return x if shape == x.shape else self.apply(Reshape(shape), x)
 
     def compute(self, function: str, *operands: Tensor | float) -> Tensor:
         """One of `elementwise.FUNCTIONS`. Numbers take the type of the first tensor."""
         dtype = next(x.dtype for x in operands if isinstance(x, Tensor))
         tensors = [x if isinstance(x, Tensor) else self.scalar(x, dtype) for x in operands]
-        return self.apply(Elementwise(function), *tensors)
+        return self.apply(_elementwise(function), *tensors)

@@ -1,0 +1,140 @@
+"""Nodes that have no native form, run by onnx's reference operators.
+
+onnx is imported on first use, because its reference operators are slow to load.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from faltung.graph.constants import Array
+from faltung.graph.model import ModelError, Node
+from faltung.graph.operators import lookup
+
+if TYPE_CHECKING:
+    import onnx
+    from onnx.reference import ReferenceEvaluator
+
+# Shape inference reads the values of inputs such as axes and repeats, never of larger ones.
+_PARAMETER_ELEMENTS = 64
+
+# The reference starts at these versions, which only added to the earlier ones.
+_FIRST_IMPLEMENTED = {"DequantizeLinear": 19}
+
+
+def _schema(node: Node) -> onnx.defs.OpSchema | None:
+    import onnx
+
+    try:
+        return onnx.defs.get_schema(node.op, node.opset, node.domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def to_proto(node: Node) -> onnx.NodeProto:
+    """The node as a file would hold it."""
+    import onnx
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return [plain(item) for item in value]
+        return onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+
+    proto = onnx.helper.make_node(
+        node.op, node.inputs, node.outputs, node.name, domain=node.domain or None
+    )
+    for name, value in node.attributes.items():
+        kind: Any = None
+        if isinstance(value, tuple) and not value:  # which does not show its type
+            declared: Any = schema.attributes if (schema := _schema(node)) else {}
+            kind = int(declared[name].type) if name in declared else onnx.AttributeProto.INTS
+        proto.attribute.append(onnx.helper.make_attribute(name, plain(value), attr_type=kind))
+    return proto
+
+
+@functools.lru_cache(1024)
+def _evaluator(node: Node) -> ReferenceEvaluator:
+    import onnx
+    from onnx.reference import ReferenceEvaluator
+
+    inputs, outputs = (
+        [onnx.helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
+        for names in (node.inputs + node.captured, node.outputs)
+    )
+    opsets = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
+    opsets[node.domain] = max(node.opset, _FIRST_IMPLEMENTED.get(node.op, 1))
+    graph = onnx.helper.make_graph([to_proto(node)], "cold", inputs, outputs)
+    return ReferenceEvaluator(graph, opsets)
+
+
+def _widened(value: Any) -> Any:
+    """An array with float16 made float32. Sequences and absent optionals pass unchanged."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return np.asarray(value, np.float32 if value.dtype == np.float16 else None)
+
+
+def evaluate(node: Node, arrays: Mapping[str, Array]) -> list[Array]:
+    """One result for each of `node.outputs`, from `arrays` that hold its inputs and captures.
+
+    An omitted output gets an empty array. float16 becomes float32, going in and coming out.
+    """
+    feeds = {name: _widened(arrays[name]) for name in node.inputs + node.captured if name}
+    try:
+        with np.errstate(all="ignore"):
+            results = iter(_evaluator(node).run(None, feeds))
+    except Exception as error:  # The reference reports bad input with any kind of exception.
+        cause = error.__cause__ or error
+        raise ModelError(f"{node} failed: {str(cause) or type(cause).__name__}") from error
+    return [_widened(next(results)) if name else np.empty(0) for name in node.outputs]
+
+
+def predicted_elements(node: Node, arrays: Mapping[str, Array]) -> int:
+    """The size of the largest result, as far as ONNX can tell without computing it."""
+    import onnx
+
+    if (definition := _schema(node)) is None:
+        return 0
+    helper, types, values = onnx.helper, {}, {}
+    for name, array in arrays.items():
+        element = helper.np_dtype_to_tensor_dtype(array.dtype)
+        types[name] = helper.make_tensor_type_proto(element, array.shape)
+        if array.size <= _PARAMETER_ELEMENTS:
+            values[name] = onnx.numpy_helper.from_array(array)
+    try:
+        results = onnx.shape_inference.infer_node_outputs(
+            definition,
+            to_proto(node),
+            types,
+            values,
+            opset_imports=[helper.make_opsetid(node.domain, node.opset)],
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return 0  # Evaluating the node will say what is wrong with it.
+    shapes = (result.tensor_type.shape.dim for result in results.values())
+    return max((math.prod(size.dim_value for size in shape) for shape in shapes), default=0)
+
+
+def _has_reference(node: Node) -> bool:
+    try:
+        _evaluator(node)
+    except (RuntimeError, ValueError, TypeError):
+        return False
+    return True
+
+
+def unsupported(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes that have neither a rule nor a reference implementation."""
+    return [node for node in nodes if lookup(node) is None and not _has_reference(node)]
+
+
+def check_runnable(nodes: Iterable[Node]) -> None:
+    """Raise one `ModelError` that lists every unsupported node."""
+    if missing := unsupported(nodes):
+        lines = (f"  {n} ({n.domain or 'ai.onnx'}, opset {n.opset})" for n in missing)
+        raise ModelError("\n".join(["the model has nodes that cannot be run:", *lines]))
