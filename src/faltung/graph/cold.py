@@ -17,7 +17,6 @@ from faltung.graph.model import ModelError, Node
 from faltung.graph.operators import lookup
 
 if TYPE_CHECKING:
-    import onnx
     from onnx.reference import ReferenceEvaluator
 
 # Shape inference reads the values of inputs such as axes and repeats, never of larger ones.
@@ -27,44 +26,16 @@ _PARAMETER_ELEMENTS = 64
 _FIRST_IMPLEMENTED = {"DequantizeLinear": 19}
 
 
-def _schema(node: Node) -> onnx.defs.OpSchema | None:
-    import onnx
-
-    try:
-        return onnx.defs.get_schema(node.op, node.opset, node.domain)
-    except onnx.defs.SchemaError:
-        return None
-
-
-def to_proto(node: Node) -> onnx.NodeProto:
-    """The node as a file would hold it."""
-    import onnx
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return [plain(item) for item in value]
-        return onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-
-    proto = onnx.helper.make_node(
-        node.op, node.inputs, node.outputs, node.name, domain=node.domain or None
-    )
-    for name, value in node.attributes.items():
-        kind: Any = None
-        if isinstance(value, tuple) and not value:  # which does not show its type
-            declared: Any = schema.attributes if (schema := _schema(node)) else {}
-            kind = int(declared[name].type) if name in declared else onnx.AttributeProto.INTS
-        proto.attribute.append(onnx.helper.make_attribute(name, plain(value), attr_type=kind))
-    return proto
-
-
 @functools.lru_cache(1024)
 def _evaluator(node: Node) -> ReferenceEvaluator:
     import onnx
     from onnx.reference import ReferenceEvaluator
 
+    from faltung.graph.protos import to_proto
+
     inputs, outputs = (
         [onnx.helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
-        for names in (node.inputs + node.captured, node.outputs)
+        for names in (node.inputs, node.outputs)
     )
     opsets = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
     opsets[node.domain] = max(node.opset, _FIRST_IMPLEMENTED.get(node.op, 1))
@@ -80,11 +51,11 @@ def _widened(value: Any) -> Any:
 
 
 def evaluate(node: Node, arrays: Mapping[str, Array]) -> list[Array]:
-    """One result for each of `node.outputs`, from `arrays` that hold its inputs and captures.
+    """One result for each of `node.outputs`, from `arrays` that hold all of `node.inputs`.
 
     An omitted output gets an empty array. float16 becomes float32, going in and coming out.
     """
-    feeds = {name: _widened(arrays[name]) for name in node.inputs + node.captured if name}
+    feeds = {name: _widened(arrays[name]) for name in node.inputs if name}
     try:
         with np.errstate(all="ignore"):
             results = iter(_evaluator(node).run(None, feeds))
@@ -98,7 +69,9 @@ def predicted_elements(node: Node, arrays: Mapping[str, Array]) -> int:
     """The size of the largest result, as far as ONNX can tell without computing it."""
     import onnx
 
-    if (definition := _schema(node)) is None:
+    from faltung.graph.protos import schema, to_proto
+
+    if (definition := schema(node)) is None:
         return 0
     helper, types, values = onnx.helper, {}, {}
     for name, array in arrays.items():
@@ -123,7 +96,7 @@ def predicted_elements(node: Node, arrays: Mapping[str, Array]) -> int:
 def _has_reference(node: Node) -> bool:
     try:
         _evaluator(node)
-    except (RuntimeError, ValueError, TypeError):
+    except (RuntimeError, ValueError, TypeError, AssertionError):
         return False
     return True
 

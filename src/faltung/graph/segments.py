@@ -38,7 +38,7 @@ class Segment(NamedTuple):
 
 
 def _reads(node: Node) -> Iterator[str]:
-    return filter(None, node.inputs + node.captured)
+    return filter(None, node.inputs)
 
 
 def needed(graph: Graph, outputs: Iterable[str], given: Collection[str] = ()) -> tuple[Node, ...]:

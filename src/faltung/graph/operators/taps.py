@@ -62,7 +62,7 @@ def _coordinates(method: Method, stretch: Stretch) -> Array:
     o: Array = np.arange(output, dtype=np.float32 if narrow else np.float64)
 
     def unscaled(x: Array) -> Array:
-        return x * size / output if scale is None else x / scale
+        return np.asarray(x * size / output if scale is None else x / scale)
 
     if transform == "asymmetric":
         return unscaled(o)
