@@ -69,7 +69,7 @@ def _coordinates(method: Method, stretch: Stretch) -> Array:
     if transform == "tf_half_pixel_for_nn":
         return unscaled(o + 0.5)
     if transform == "align_corners":
-        return o * (size - 1) / max(output - 1, 1)
+        return np.asarray(o * (size - 1) / max(output - 1, 1))
     if transform == "tf_crop_and_resize":
         along = o * (size - 1) / (output - 1) if output > 1 else o + (size - 1) / 2
         return np.asarray(start * (size - 1) + along * (end - start))
