@@ -52,3 +52,36 @@ def decompose(axis: Axis, taps: int) -> Pieces:
     rounds, rest = divmod(axis.kernel, taps * tap_step)
     count = rounds * tap_step + min(rest, tap_step)
     return Pieces(count, taps, tap_step, output_step, axis.stride * output_step)
+
+
+class Phase(NamedTuple):
+    """The outputs `first + j * stride` of a transposed window, as a plain window over its input.
+
+    That one's taps are the original's `last_tap - i * tap_step`. It has none if no tap reaches
+    these outputs.
+    """
+
+    first: int
+    outputs: int
+    axis: Axis
+    last_tap: int
+    tap_step: int
+
+
+def transpose(axis: Axis) -> list[Phase]:
+    """The phases that carry values from a window's outputs back to its inputs."""
+    common = math.gcd(axis.stride, axis.dilation)
+    tap_step, dilation = axis.stride // common, axis.dilation // common
+    last_taps = {
+        (tap * axis.dilation - axis.before) % axis.stride: tap
+        for tap in range(max(axis.kernel - tap_step, 0), axis.kernel)
+    }
+    phases = []
+    for first in range(min(axis.stride, axis.size)):
+        outputs, last = len(range(first, axis.size, axis.stride)), last_taps.get(first, -1)
+        taps = last // tap_step + 1
+        before = (last * axis.dilation - axis.before - first) // axis.stride
+        after = outputs + (taps - 1) * dilation - axis.output - before
+        window = Axis(axis.output, taps, 1, dilation, before, after)
+        phases.append(Phase(first, outputs, window, last, tap_step))
+    return phases

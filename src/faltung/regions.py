@@ -65,6 +65,17 @@ class Regions(NamedTuple):
 
         return self._replace(rows=reach(height, self.rows), columns=reach(width, self.columns))
 
+    @staticmethod
+    def hull(grids: Sequence[Regions]) -> Regions:
+        """For grids with the same numbers of ranges, the smallest boxes that hold each one's."""
+        return Regions._make(
+            [
+                (min(s[0] for s in spans), max(s[1] for s in spans))
+                for spans in zip(*axis, strict=True)
+            ]
+            for axis in zip(*grids, strict=True)
+        )
+
     def following(self) -> Regions:
         """For each box, the one that the same thread most likely takes next."""
         for axis in 1, 2, 0:
@@ -86,16 +97,19 @@ def cut(sizes: Sequence[int], capacity: int) -> list[int]:
     return parts[::-1]
 
 
-def spread(shape: Sequence[int], threads: int, capacity: int, channel_unit: int = 0) -> Regions:
+def spread(
+    shape: Sequence[int], threads: int, capacity: int, unit: int, longest: int | None = None
+) -> Regions:
     """Boxes of at most about `capacity` elements, in a number that threads can share evenly.
 
-    Channels stay whole unless a `channel_unit` says where they may be cut.
+    The last axis is cut at multiples of `unit`, and only where it is over `longest` or `capacity`.
     """
-    unit = channel_unit or max(shape[3], 1)
-    sizes = (*shape[:3], ceil_div(shape[3], unit))
-    parts = cut(sizes, capacity // unit)
+    if 0 in shape:
+        return Regions([], [], [], [])
+    channel_parts = ceil_div(shape[3], max(min(capacity, longest or capacity), unit))
+    parts = [*cut(shape[:3], capacity // ceil_div(shape[3], channel_parts)), channel_parts]
     if 1 < math.prod(parts) < 8 * threads:
-        axis = next(i for i in (3, 2, 1, 0) if parts[i] > 1)
+        axis = next(i for i in range(4) if parts[i] > 1)
         share = threads // math.gcd(threads, math.prod(parts) // parts[axis])
         parts[axis] = round_up(parts[axis], share)
     return Regions(*map(split, shape, parts, (1, 1, 1, unit)))

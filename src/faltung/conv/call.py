@@ -19,12 +19,10 @@ from faltung.conv.arrays import (
 )
 from faltung.conv.geometry import Layout
 from faltung.conv.options import Machine, Options
-from faltung.cpu.convolution import Convolution, Epilogue, describe_cpu
-from faltung.cpu.jit.target import host
+from faltung.cpu.convolution import Convolution, layer_epilogue
 from faltung.cpu.memory import address, empty
 from faltung.cpu.plan import Plan, Step, View
 from faltung.notation import format_workload
-from faltung.schedule import choose
 from faltung.workload import ShapeError
 
 Strides = tuple[int, ...]
@@ -73,8 +71,8 @@ class Call:
         self.result_shape = options.geometry.layout.from_engine(self.workload.output_shape)
         self.target = target = machine.target
         workload, dtype = self.workload, self.compute_type
-        self.choice = choose(workload, dtype, describe_cpu(target), options.algorithm)
-        self.kernels = Convolution(workload, self.choice.schedule, dtype, target)
+        self.kernels = Convolution(workload, dtype, target, options.algorithm)
+        self.choice = self.kernels.choice
 
     def view(self, slot: int, layout: Layout, shape: Shape, strides: Strides) -> View:
         """Describe a buffer from its shape in the engine's order and its own strides in bytes."""
@@ -96,14 +94,18 @@ class Call:
             self.view(slot, self.options.geometry.layout, shapes[slot], each)
             for slot, each in enumerate(strides)
         )
-        epilogue = Epilogue(bias, residual[0] if residual else None, self.options.activation, alpha)
+        epilogue = layer_epilogue(
+            self.compute_type,
+            bias,
+            residual[0] if residual else None,
+            self.options.activation,
+            alpha,
+        )
         return self.kernels.steps(x, w, packed, y, epilogue, self.threads)
 
     def plan(self, steps: list[Step]) -> Plan:
         """Compile steps. Their tiles and packed weights suit only this call's instruction set."""
-        if host() != self.target:
-            raise RuntimeError("FALTUNG_ISA has changed since this layer was made: make it anew")
-        return Plan(steps, self.threads)
+        return Plan(steps, self.threads, self.target)
 
     def run(
         self,

@@ -192,7 +192,7 @@ class _PackedWeights:
                 *(None if vector is None else View.of(vector) for vector in vectors),
             )
         bound = self._bound[dtype]
-        if (key := (call.choice.schedule, dtype)) not in self._packed:
+        if (key := call.kernels.size_class) not in self._packed:
             packed = View.of(pages(call.kernels.packed_bytes).view(dtype).reshape(1, 1, 1, -1))
             call.plan(call.kernels.pack(bound.w, packed, call.threads)).run()
             self._packed.setdefault(key, packed)

@@ -28,7 +28,7 @@ from faltung.cpu.jit import compiler
 from faltung.cpu.jit.builder import Builder
 from faltung.cpu.jit.target import Target
 from faltung.cpu.jit.values import BYTE, INDEX, Index, Pointer, Type, Value
-from faltung.cpu.views import Scratch, View
+from faltung.cpu.views import Buffer, Scratch, View
 from faltung.regions import Regions
 
 Kernel = Callable[..., None]
@@ -87,7 +87,7 @@ class Placement(Protocol):
     def offset_bytes(self, scratch: Scratch) -> int:
         """The position of a scratch area in the thread's memory."""
 
-    def box(self, regions: Regions | None) -> int:
+    def box(self, regions: Regions) -> int:
         """The number of the table entry that holds the current box of `regions`."""
 
     def keep(self, array: object) -> None:
@@ -100,10 +100,12 @@ def encode(argument: Any, words: list[int], placement: Placement) -> object:
     if kind is int:
         words.append(argument)
     elif kind is View:
-        storage, shape, strides, dtype, offset = argument
-        offset, box = offset * dtype.itemsize, 0
-        if isinstance(storage, Scratch):
-            offset, box = offset + placement.offset_bytes(storage), placement.box(storage.origin)
+        storage, shape, strides, dtype, offset, origin = argument
+        offset, box = offset * dtype.itemsize, 0 if origin is None else placement.box(origin)
+        if isinstance(storage, Buffer):
+            offset, storage = offset + storage.offset_bytes, storage.slot
+        elif isinstance(storage, Scratch):
+            offset += placement.offset_bytes(storage)
             storage = THREAD
         elif isinstance(storage, np.ndarray):
             placement.keep(storage)

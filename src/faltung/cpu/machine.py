@@ -51,6 +51,13 @@ def caches() -> Caches:
     return Caches(**{level: size for level, size in sizes.items() if size})
 
 
+def memory_bytes() -> float:
+    """The physical memory, or infinity on Windows, which refuses what it cannot commit."""
+    if sys.platform == "win32":
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def brand() -> str:
     """The processor's name as its maker gives it, or "" if the system does not tell."""
     if sys.platform == "darwin":

@@ -62,9 +62,7 @@ class _Layout:
             self.nbytes += round_up(scratch.nbytes, CACHE_LINE_BYTES)
         return self._offsets[scratch]
 
-    def box(self, regions: Regions | None) -> int:
-        if regions is None:
-            return 0
+    def box(self, regions: Regions) -> int:
         for number, known in enumerate(self.boxes, 1):
             if known is regions:
                 return number
@@ -127,8 +125,10 @@ class Program:
 class Plan:
     """Compiled steps. A plan never changes, so any number of threads may run it at once."""
 
-    def __init__(self, steps: Sequence[Step], thread_count: int) -> None:
-        program = Program(steps, host())
+    def __init__(
+        self, steps: Sequence[Step], thread_count: int, target: Target | None = None
+    ) -> None:
+        program = Program(steps, target or host())
         for at, function in program.functions.items():
             program.words[at] = link(function)
         self._words = np.array(program.words, np.int64)

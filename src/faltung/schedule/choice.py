@@ -18,6 +18,10 @@ WINOGRAD_TILES = (2, 4, 6)
 ALGORITHMS = ("auto", "direct", "im2col", "winograd", *(f"winograd{m}" for m in WINOGRAD_TILES))
 
 
+class UnservedError(ValueError):
+    """The algorithm that was asked for cannot serve the workload."""
+
+
 class Choice(NamedTuple):
     """A schedule, and the names of the others with the reason why each lost."""
 
@@ -48,7 +52,7 @@ def choose(workload: Workload, dtype: np.dtype[Any], cpu: Cpu, algorithm: str = 
             times[offer] = cost.cycles(workload, offer, dtype.itemsize, cpu)
     if not times:
         reason = next(why for name, why in refusals.items() if name.startswith(algorithm))
-        raise ValueError(f"algorithm={algorithm!r} cannot serve this convolution: {reason}")
+        raise UnservedError(f"algorithm={algorithm!r} cannot serve this convolution: {reason}")
 
     best, *others = sorted(times, key=times.__getitem__)
     slower: dict[str, str] = {}

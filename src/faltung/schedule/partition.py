@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -34,13 +35,13 @@ def _refined(sizes: tuple[int, ...], parts: list[int], wanted: int) -> list[int]
     return parts
 
 
+@functools.lru_cache(1024)
 def partition(
     sizes: tuple[int, ...],
     capacity: int,
     panels: int,
     costs: Costs,
     threads: int,
-    *,
     copies: int = 1,
     unit_pixels: float = 1,
 ) -> tuple[list[int], int]:

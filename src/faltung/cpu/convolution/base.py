@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +14,12 @@ from faltung.cpu import machine
 from faltung.cpu.jit.target import Target
 from faltung.cpu.kernels.addresses import SPARE_ENTRIES
 from faltung.cpu.kernels.epilogue import Epilogue
+from faltung.cpu.kernels.packing import Filter
 from faltung.cpu.plan import Stage
 from faltung.cpu.views import Scratch, View
-from faltung.regions import Regions, ceil_div, round_up, split
+from faltung.regions import Ranges, Regions, ceil_div, round_up, split
 from faltung.schedule import Cpu, Schedule, cost
-from faltung.schedule.partition import panel_ranges
+from faltung.schedule.partition import Costs, panel_ranges, partition
 from faltung.workload import Axis, Workload
 
 ADDRESS = np.dtype(np.int64)
@@ -46,11 +49,18 @@ def address_table(lines: int, capacity: int) -> Scratch:
     return Scratch(lines * (capacity + SPARE_ENTRIES), ADDRESS)
 
 
+class Weights(NamedTuple):
+    """Raw weights in OHWI order, and the distance between groups (see `packing.Filter`)."""
+
+    view: View
+    group_stride: int
+
+
 class Operands(NamedTuple):
     """The tensors of one convolution. `w` holds the raw weights, and `packed` their packed form."""
 
     x: View
-    w: View
+    w: Weights
     packed: View
     y: View
     epilogue: Epilogue[View]
@@ -72,8 +82,23 @@ class Algorithm(ABC):
 
     @property
     def width(self) -> int:
-        """The output channels of a panel."""
+        """The lanes of a panel."""
         return self.schedule.tile.vectors * self.lanes
+
+    @property
+    def panel_outputs(self) -> int:
+        """The output channels that a full panel serves."""
+        return self.width
+
+    @property
+    def packing(self) -> Hashable:
+        """What decides the packed form of given weights."""
+        return self.width
+
+    @property
+    def period(self) -> tuple[int, int]:
+        """The rows and columns at whose multiples a region must start."""
+        return 1, 1
 
     @property
     def panels(self) -> int:
@@ -86,12 +111,12 @@ class Algorithm(ABC):
         """The elements of the packed weights."""
 
     @abstractmethod
-    def pack(self, w: View, packed: View, threads: int) -> Stage:
+    def pack(self, w: Weights, packed: View, threads: int) -> Stage:
         """The stage that packs the weights."""
 
     @abstractmethod
-    def regions(self, threads: int) -> Regions:
-        """The work items."""
+    def regions(self, threads: int, unit: tuple[int, int] = (1, 1)) -> Regions:
+        """The work items, whose rows and columns start at multiples of `unit` and of `period`."""
 
     @abstractmethod
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
@@ -118,6 +143,23 @@ class Algorithm(ABC):
             for axis in (workload.height, workload.width)
         )
         return x, height, width, zeros(workload.in_channels, x.dtype)
+
+    def filter(self, w: Weights) -> Filter:
+        """The weights as a kernel's argument."""
+        return Filter._make((w.view, self.workload.group_outputs, w.group_stride))
+
+    def cut_pixels(
+        self, threads: int, unit: tuple[int, int], grain: tuple[int, int], copies: int = 1
+    ) -> tuple[list[Ranges], int]:
+        """Ranges of images, rows and columns at multiples of both steps, and parts of panels."""
+        load, shape = self.load, self.workload.output_shape[:3]
+        steps = 1, *map(math.lcm, unit, grain)
+        sizes = tuple(map(ceil_div, shape, steps))
+        each = load.units / math.prod(sizes)  # units of the load in one step
+        costs = Costs(load.costs.unit * each, load.costs.panel, load.costs.product * each)
+        capacity, pixels = max(int(load.capacity / each), 1), math.prod(shape) / math.prod(sizes)
+        parts, panel_parts = partition(sizes, capacity, load.panels, costs, threads, copies, pixels)
+        return list(map(split, shape, parts, steps)), panel_parts
 
     def packing_regions(self, threads: int) -> Regions:
         """Ranges of input channels and of panels, each with a few thousand weights or more."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from faltung.cpu.convolution.base import Algorithm, Operands, address_table
+from collections.abc import Hashable
+
+from faltung.cpu.convolution.base import Algorithm, Operands, Weights, address_table
 from faltung.cpu.kernels import depthwise, packing
 from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.plan import Stage
 from faltung.cpu.views import View
 from faltung.regions import Regions, ceil_div, split
-from faltung.schedule.partition import partition
 
 
 class Depthwise(Algorithm):
@@ -25,37 +26,37 @@ class Depthwise(Algorithm):
         return depthwise.Patch(down, across, workload.group_inputs, workload.group_outputs)
 
     @property
-    def _panel_outputs(self) -> int:
+    def panel_outputs(self) -> int:
         return self._patch.groups(self.lanes) * self.workload.group_outputs
+
+    @property
+    def packing(self) -> Hashable:
+        return "depthwise"
 
     @property
     def packed_count(self) -> int:
         return self.load.panels * self.lanes * self.workload.taps * self.workload.group_inputs
 
-    def pack(self, w: View, packed: View, threads: int) -> Stage:
+    def pack(self, w: Weights, packed: View, threads: int) -> Stage:
         workload = self.workload
         parts = min(threads, ceil_div(self.packed_count, 8192))
-        channels = split(workload.out_channels, parts, self._panel_outputs)
+        channels = split(workload.out_channels, parts, self.panel_outputs)
         return Stage(
             packing.pack_direct,
             Regions([(0, 1)], [(0, 1)], [(0, workload.group_inputs)], channels),
-            w=w,
+            weights=self.filter(w),
             packed=packed,
             tile=self.schedule.tile,
             group_outputs=workload.out_channels,
-            panel_outputs=self._panel_outputs,
+            panel_outputs=self.panel_outputs,
         )
 
-    def regions(self, threads: int) -> Regions:
-        load, pixels = self.load, self.schedule.tile.rows
-        images, rows, columns, _ = shape = self.workload.output_shape
-        down = self._patch.down.outputs
-        sizes = images, ceil_div(rows, down), ceil_div(columns, pixels)
-        parts, panel_parts = partition(
-            sizes, load.capacity, load.panels, load.costs, threads, unit_pixels=pixels * down
+    def regions(self, threads: int, unit: tuple[int, int] = (1, 1)) -> Regions:
+        patch = self._patch
+        pixels, parts = self.cut_pixels(threads, unit, (patch.down.outputs, patch.across.outputs))
+        return Regions._make(
+            [*pixels, split(self.workload.out_channels, parts, self.panel_outputs)]
         )
-        units = 1, down, pixels, self._panel_outputs
-        return Regions(*map(split, shape, (*parts, panel_parts), units))
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
         workload, patch = self.workload, self._patch

@@ -4,28 +4,38 @@ from __future__ import annotations
 
 from typing import Any
 
-from faltung.cpu.convolution.base import Algorithm, Operands, address_table, zeros
+import numpy as np
+
+from faltung.cpu.convolution.base import Algorithm, Operands, Weights, address_table, zeros
 from faltung.cpu.kernels import copy, direct, packing
 from faltung.cpu.kernels.addresses import Source
+from faltung.cpu.kernels.epilogue import Epilogue
 from faltung.cpu.plan import Stage
 from faltung.cpu.views import Scratch, View
-from faltung.regions import Regions, ceil_div, split
-from faltung.schedule.partition import panel_ranges, partition
+from faltung.regions import Regions, ceil_div
+from faltung.schedule.partition import panel_ranges
 from faltung.schedule.records import Tile
 from faltung.workload import Axis
 
 
 def product(
-    algorithm: Algorithm, tile: Tile, taps: int, run: int, depth: int, capacity: int
-) -> tuple[Any, ...]:
-    """The fields of a `direct.Product` that sums `depth` steps at a time, or about that."""
-    outputs, width = algorithm.workload.group_outputs, tile.vectors * algorithm.lanes
+    tile: Tile,
+    width: int,
+    outputs: int,
+    steps: tuple[int, int],
+    depth: int,
+    capacity: int,
+    dtype: np.dtype[Any],
+    epilogue: Epilogue[View],
+) -> direct.Product:
+    """A sum over `steps`, which is (taps, inputs under each), about `depth` at a time."""
+    taps, run = steps
     tap_block = max(min(round(depth / run), taps), 1)
     run_block = ceil_div(run, max(round(run / depth), 1))
-    table = address_table(taps + 2, capacity)
-    partial = Scratch((capacity + tile.rows) * width, algorithm.dtype)
-    ragged = outputs % width != 0
-    return tile, ragged, outputs, taps, run, tap_block, run_block, capacity, table, partial
+    table = address_table(taps + 1 + len(epilogue.pixel_tensors), capacity)
+    partial = Scratch((capacity + tile.rows) * width, dtype)
+    sizes = outputs, taps, run, tap_block, run_block, capacity
+    return direct.Product._make((tile, outputs % width != 0, *sizes, table, partial))
 
 
 class Direct(Algorithm):
@@ -35,23 +45,21 @@ class Direct(Algorithm):
     def packed_count(self) -> int:
         return self.panels * self.width * self.workload.taps * self.workload.group_inputs
 
-    def pack(self, w: View, packed: View, threads: int) -> Stage:
+    def pack(self, w: Weights, packed: View, threads: int) -> Stage:
         return Stage(
             packing.pack_direct,
             self.packing_regions(threads),
-            w=w,
+            weights=self.filter(w),
             packed=packed,
             tile=self.schedule.tile,
             group_outputs=self.workload.group_outputs,
             panel_outputs=self.width,
         )
 
-    def regions(self, threads: int) -> Regions:
-        workload, load = self.workload, self.load
-        sizes = workload.output_shape[:3]
-        parts, panel_parts = partition(sizes, load.capacity, load.panels, load.costs, threads)
-        channels = panel_ranges(workload.groups, workload.group_outputs, self.width, panel_parts)
-        return Regions._make([*map(split, sizes, parts), channels])
+    def regions(self, threads: int, unit: tuple[int, int] = (1, 1)) -> Regions:
+        workload, (pixels, parts) = self.workload, self.cut_pixels(threads, unit, (1, 1))
+        channels = panel_ranges(workload.groups, workload.group_outputs, self.width, parts)
+        return Regions._make([*pixels, channels])
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
         workload = self.workload
@@ -62,7 +70,16 @@ class Direct(Algorithm):
         self, regions: Regions, operands: Operands, x: View, height: Axis, width: Axis, run: int
     ) -> Stage:
         taps, schedule = height.kernel * width.kernel, self.schedule
-        fields = product(self, schedule.tile, taps, run, schedule.depth, regions.pixels)
+        fields = product(
+            schedule.tile,
+            self.width,
+            self.workload.group_outputs,
+            (taps, run),
+            schedule.depth,
+            regions.pixels,
+            self.dtype,
+            operands.epilogue,
+        )
         padding = zeros(run * self.workload.groups if height.padded or width.padded else 0, x.dtype)
         return Stage(
             direct.direct,
@@ -71,7 +88,7 @@ class Direct(Algorithm):
             packed=operands.packed,
             y=operands.y,
             epilogue=operands.epilogue,
-            product=direct.Product._make(fields),
+            product=fields,
         )
 
 

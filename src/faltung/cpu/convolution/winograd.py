@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Hashable
 
-from faltung.cpu.convolution.base import ADDRESS, Algorithm, Operands
+from faltung.cpu.convolution.base import ADDRESS, Algorithm, Operands, Weights
 from faltung.cpu.convolution.direct import product
-from faltung.cpu.kernels import direct, guard, packing, winograd
+from faltung.cpu.kernels import guard, packing, winograd
 from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.transforms import CHUNK_BYTES, Tiling
 from faltung.cpu.plan import Stage
@@ -15,7 +16,6 @@ from faltung.cpu.views import CACHE_LINE_BYTES, Scratch, View
 from faltung.decomposition import decompose
 from faltung.regions import Ranges, Regions, ceil_div, round_up, split
 from faltung.schedule import cost
-from faltung.schedule.partition import partition
 from faltung.schedule.records import Tile
 from faltung.workload import Axis
 
@@ -60,45 +60,38 @@ class Winograd(Algorithm):
     def packed_count(self) -> int:
         return self._positions * self._position_stride
 
-    def pack(self, w: View, packed: View, threads: int) -> Stage:
+    def pack(self, w: Weights, packed: View, threads: int) -> Stage:
         down, across = self._tilings
         return Stage(
             packing.pack_winograd,
             self.packing_regions(threads),
-            w=w,
+            weights=self.filter(w),
             packed=packed,
             tile=self.schedule.tile,
-            group_outputs=self.workload.group_outputs,
             down=down,
             across=across,
             position_stride=self._position_stride,
         )
 
-    def regions(self, threads: int) -> Regions:
-        workload, load = self.workload, self.load
-        shape, periods = workload.output_shape[:3], (1, *(t.period for t in self._tilings))
-        sizes = tuple(map(ceil_div, shape, periods))
-        tiles = load.units / math.prod(sizes)  # in one period
-        costs = load.costs._replace(
-            unit=load.costs.unit * tiles, product=load.costs.product * tiles
-        )
-        capacity = max(int(load.capacity / tiles), 1)
-        parts, panel_parts = partition(
-            sizes,
-            capacity,
-            load.panels,
-            costs,
-            threads,
-            copies=workload.groups,
-            unit_pixels=workload.pixels / math.prod(sizes),
-        )
+    @property
+    def packing(self) -> Hashable:
+        return self.width, self._tilings
+
+    @property
+    def period(self) -> tuple[int, int]:
+        down, across = self._tilings
+        return down.period, across.period
+
+    def regions(self, threads: int, unit: tuple[int, int] = (1, 1)) -> Regions:
+        workload = self.workload
+        pixels, panel_parts = self.cut_pixels(threads, unit, self.period, workload.groups)
         outputs = workload.group_outputs
         channels = [
             (first + start, first + stop)
             for first in range(0, workload.out_channels, outputs)
             for start, stop in split(outputs, panel_parts, self.width)
         ]
-        return Regions._make([*map(split, shape, parts, periods), channels])
+        return Regions._make([*pixels, channels])
 
     def _reach(self, regions: Regions, *, clip: bool) -> Regions:
         """The inputs of whole tiles, under a kernel that zeros have filled up to whole pieces."""
@@ -199,14 +192,22 @@ class Winograd(Algorithm):
     ) -> Stage:
         workload, width = self.workload, _REPAIR_TILE.vectors * self.lanes
         run = workload.group_inputs
-        fields = direct.Product._make(
-            product(self, _REPAIR_TILE, workload.taps, run, min(run, _REPAIR_DEPTH), _REPAIR_PIXELS)
+        steps, depth = (workload.taps, run), min(run, _REPAIR_DEPTH)
+        fields = product(
+            _REPAIR_TILE,
+            width,
+            workload.group_outputs,
+            steps,
+            depth,
+            _REPAIR_PIXELS,
+            self.dtype,
+            operands.epilogue,
         )
         return Stage(
             guard.repair,
             regions,
             source=source,
-            w=operands.w,
+            weights=self.filter(operands.w),
             y=operands.y,
             epilogue=operands.epilogue,
             findings=findings,

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.polynomial import Polynomial
 
 from faltung.cpu.jit.builder import Builder
-from faltung.cpu.jit.values import Operand, Type, Value
+from faltung.cpu.jit.values import INT32, Operand, Type, Value
 
 _LN2 = math.log(2)
 # ln 2 = high + low. `high` has so few bits that its product with an exponent is exact.
@@ -24,6 +24,7 @@ _LN2_LOW = (sum(2**129 // (n * 3**n) for n in range(1, 81, 2)) - int(_LN2_HIGH *
 
 # By element bits: the lowest degrees that keep the errors within about two units.
 _EXP_DEGREE = {32: 5, 64: 10}
+_LOG_TERMS = {32: 5, 64: 11}
 _ERF_DEGREE = {32: 7, 64: 20}
 # By element bits: from here on, erf rounds to one.
 _ERF_LIMIT = {32: 4.0, 64: 6.0}
@@ -55,6 +56,42 @@ class VectorMath:
     def abs(self, x: Value) -> Value:
         """The magnitude."""
         return abs(x)
+
+    def is_nan(self, x: Value) -> Value:
+        """Which lanes are NaN."""
+        return x.ne(x)
+
+    def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
+        """`a * b + c`."""
+        return self._builder.multiply_add(a, b, c)
+
+    def sqrt(self, x: Value) -> Value:
+        """The square root."""
+        return x.sqrt()
+
+    def log(self, x: Value) -> Value:
+        """The natural logarithm, from `x = 2**n * m` and `log m = 2 atanh((m - 1) / (m + 1))`."""
+        k, info, integer = self._builder, np.finfo(f"f{x.type.bits // 8}"), Type("i", x.type.bits)
+        bits = x.bitcast(integer)
+        n = (bits - k.constant(math.sqrt(0.5), x.type).bitcast(integer)) >> info.nmant
+        m = (bits - (n << info.nmant)).bitcast(x.type)
+        z = (m - 1.0) / (m + 1.0)
+        series = [2 / (2 * i + 1) for i in range(_LOG_TERMS[x.type.bits])]
+        result = k.multiply_add(n.to(INT32).to(x.type), _LN2, z * self._polynomial(series, z * z))
+        special = k.where(x.eq(0.0), -math.inf, k.where(x < 0.0, math.nan, x))
+        return k.where((x > 0.0) & (x < math.inf), result, special)
+
+    def power(self, x: Value, exponent: Value) -> Value:
+        """`x ** exponent`, with the error of `exp` at an argument that was rounded."""
+        k, large = self._builder, 2.0 ** np.finfo(f"f{x.type.bits // 8}").nmant
+
+        def is_whole(size: Value) -> Value:
+            return (size >= large) | ((size + large) - large).eq(size)
+
+        size = self.exp(exponent * self.log(abs(x)))
+        size = k.where(exponent.eq(0.0) | abs(x).eq(1.0), 1.0, size)
+        signed = k.where(is_whole(abs(exponent) * 0.5), size, -size)
+        return k.where(x < 0.0, k.where(is_whole(abs(exponent)), signed, math.nan), size)
 
     def exp(self, x: Value) -> Value:
         """The exponential, which overflows to infinity."""

@@ -198,7 +198,7 @@ class Value:
 
     def shuffle(self, lanes: list[int], other: Value | None = None) -> Value:
         """Pick lanes by number. Those of `other` follow this vector's."""
-        if len(lanes) == 1 and other is None:
+        if len(lanes) == 1 and lanes[0] < self.type.lanes:
             return self.builder.value(self.type.times(1), f"extractelement {self}, i32 {lanes[0]}")
         picks = self.builder.vector(lanes, INT32)
         second = f"{self.type} poison" if other is None else other

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from faltung.cpu.jit.builder import Builder
 from faltung.cpu.jit.values import INDEX, Index, Pointer, Value
-from faltung.cpu.linkage import Region, Tensor
+from faltung.cpu.linkage import Region, Span, Tensor
 from faltung.workload import Axis
 
 # Tables are written in vectors, and tiles may overrun a short one: each row has this much room.
@@ -62,6 +62,15 @@ def each_pixel(k: Builder, region: Region) -> Iterator[tuple[Value, Value, Value
     for image, row in each_row(k, region):
         with k.loop(*region.columns) as column:
             yield image, row, column
+
+
+def each_vector(k: Builder, span: Span, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """Loop over a range in whole vectors, and then over the rest under a mask."""
+    whole = span.start + (span.size & -lanes)
+    with k.loop(span.start, whole, lanes) as start:
+        yield start, None
+    with k.when(whole < span.stop):
+        yield whole, k.first_lanes(span.stop - whole, lanes)
 
 
 class PixelTable:

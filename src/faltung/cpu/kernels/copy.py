@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from faltung.cpu.jit.builder import Builder
 from faltung.cpu.jit.values import Pointer, Value
-from faltung.cpu.kernels.addresses import Source, each_pixel, each_row
+from faltung.cpu.kernels.addresses import Source, each_pixel, each_row, each_vector
 from faltung.cpu.linkage import Region, Span, Tensor
 from faltung.cpu.views import View
 
@@ -40,19 +40,10 @@ class Method:
         return Method("scalars")
 
 
-def _each_vector(k: Builder, count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
-    """Loop over `count` elements in whole vectors, and then the rest under a mask."""
-    whole = count & -lanes
-    with k.loop(0, whole, lanes) as start:
-        yield start, None
-    with k.when(whole < count):
-        yield whole, k.first_lanes(count - whole, lanes)
-
-
 def copy_run(k: Builder, x: Pointer, y: Pointer, count: Value) -> None:
     """Copy consecutive elements."""
     lanes = k.lanes(x.element)
-    for start, mask in _each_vector(k, count, lanes):
+    for start, mask in each_vector(k, Span(k.index(0), count), lanes):
         (y + start).store((x + start).load(lanes, mask), mask)
 
 
@@ -99,7 +90,7 @@ def _interleave(
     """Fill pixels of `planes` channels, of which `x` may hold only the first `present`."""
     lanes = k.lanes(x.element)
     sources = [x + k.minimum(present - 1, min(c, planes - 1)) * stride for c in range(4)]
-    for start, mask in _each_vector(k, count, lanes):
+    for start, mask in each_vector(k, Span(k.index(0), count), lanes):
         loaded = [(source + start).load(lanes, mask) for source in sources]
         pairs = [a.shuffle(list(range(2 * lanes)), b) for a, b in (loaded[:2], loaded[2:])]
         for first in range(0, planes * lanes, lanes):
@@ -167,7 +158,9 @@ def copy_with_border(k: Builder, region: Region, *, x: Tensor, y: Tensor, method
         left_stop = k.where(inside, columns.start, columns.stop)
         for gap in Span(region.columns.start, left_stop), Span(columns.stop, region.columns.stop):
             start = y.at(image, row, gap.start, region.channels.start)
-            for at, mask in _each_vector(k, gap.size * region.channels.size, lanes):
+            for at, mask in each_vector(
+                k, Span(k.index(0), gap.size * region.channels.size), lanes
+            ):
                 (start + at).store(k.constant(0, y.element.times(lanes)), mask)
     _copy_box(k, region._replace(rows=rows, columns=columns), x, y, method)
 

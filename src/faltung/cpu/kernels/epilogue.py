@@ -4,30 +4,44 @@ from __future__ import annotations
 
 from typing import Generic, NamedTuple, TypeVar
 
-from faltung.activations import ACTIVATIONS
 from faltung.cpu.jit.builder import Builder
 from faltung.cpu.jit.functions import VectorMath
 from faltung.cpu.jit.values import Index, Pointer, Value
 from faltung.cpu.linkage import Tensor
+from faltung.cpu.views import View
+from faltung.elementwise import Program
 
-Operand = TypeVar("Operand")
+Data = TypeVar("Data")
 
 
-class Epilogue(NamedTuple, Generic[Operand]):
-    """`activation(sum + bias + residual, alpha)`: views in a plan, tensors in a kernel.
+class Operand(NamedTuple, Generic[Data]):
+    """A tensor of the output's shape, and whether it changes with the pixel and the channel."""
 
-    `bias` and `alpha` have one value a channel; `residual` has the output's shape.
-    """
+    tensor: Data
+    per_pixel: bool
+    per_channel: bool
 
-    bias: Operand | None = None
-    residual: Operand | None = None
-    activation: str | None = None
-    alpha: Operand | None = None
+    @staticmethod
+    def of(view: View) -> Operand[View]:
+        """An operand that repeats where its strides are zero."""
+        return Operand(view, any(view.strides[:3]), view.strides[3] != 0)
+
+
+class Epilogue(NamedTuple, Generic[Data]):
+    """A program whose inputs are the sum and then the operands: views, or in a kernel, tensors."""
+
+    program: Program = Program()
+    operands: tuple[Operand[Data], ...] = ()
+
+    @property
+    def pixel_tensors(self) -> list[Data]:
+        """The operands that change from pixel to pixel."""
+        return [operand.tensor for operand in self.operands if operand.per_pixel]
 
 
 def pixel_tensors(y: Tensor, epilogue: Epilogue[Tensor]) -> list[Tensor]:
     """The tensors that `Finisher.store` needs a pixel of."""
-    return [y] if epilogue.residual is None else [y, epilogue.residual]
+    return [y, *epilogue.pixel_tensors]
 
 
 def channel_mask(k: Builder, count: Index, lanes: int, *, ragged: bool) -> Value | None:
@@ -41,23 +55,33 @@ class Finisher:
     def __init__(
         self, k: Builder, epilogue: Epilogue[Tensor], channel: Value, mask: Value | None
     ) -> None:
-        self._k, self._activation, self._channel, self._mask = k, epilogue.activation, channel, mask
-        self._bias, self._alpha = (
-            None if tensor is None else self._load(tensor.at(0, 0, 0, channel))
-            for tensor in (epilogue.bias, epilogue.alpha)
-        )
+        self._k, self._epilogue, self._channel, self._mask = k, epilogue, channel, mask
+        self._shared = {
+            number: self._load(operand, operand.tensor.base)
+            for number, operand in enumerate(epilogue.operands)
+            if not operand.per_pixel
+        }
 
-    def _load(self, source: Pointer) -> Value:
-        return source.load(self._k.lanes(source.element), self._mask)
+    def _load(self, operand: Operand[Tensor], pixel: Pointer) -> Value:
+        lanes = self._k.lanes(pixel.element)
+        if not operand.per_channel:
+            return pixel.load().splat(lanes)
+        step = 1 if operand.per_pixel else operand.tensor.strides[3]  # zero for an absent bias
+        return (pixel + self._channel * step).load(lanes, self._mask)
 
-    def store(self, total: Value, pixel: list[Pointer]) -> None:
-        """Finish a sum, given the address of the pixel's channel 0 in each of `pixel_tensors`."""
-        output, *residuals = (pointer + self._channel for pointer in pixel)
-        if self._bias is not None:
-            total += self._bias
-        for residual in residuals:
-            total += self._load(residual)
-        if self._activation is not None:
-            alpha = total if self._alpha is None else self._alpha
-            total = ACTIVATIONS[self._activation].apply(VectorMath(self._k), total, alpha)
-        output.store(total, self._mask)
+    def value(self, total: Value | None, pixel: list[Pointer]) -> Value:
+        """The program's result, given the address of channel 0 in each of its `pixel_tensors`.
+
+        Without a `total`, the operands are the only inputs.
+        """
+        pointers = iter(pixel)
+        inputs = [
+            self._load(operand, next(pointers)) if operand.per_pixel else self._shared[number]
+            for number, operand in enumerate(self._epilogue.operands)
+        ]
+        leading = [] if total is None else [total]
+        return self._epilogue.program(VectorMath(self._k), leading + inputs)
+
+    def store(self, total: Value | None, pixel: list[Pointer]) -> None:
+        """Finish a sum. `pixel` has the output's address first, then those that `value` takes."""
+        (pixel[0] + self._channel).store(self.value(total, pixel[1:]), self._mask)

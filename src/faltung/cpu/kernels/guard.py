@@ -19,8 +19,7 @@ from faltung.cpu.jit.values import Index, Pointer, Type, Value
 from faltung.cpu.kernels.addresses import PixelTable, Source
 from faltung.cpu.kernels.direct import Product, convolve
 from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask, pixel_tensors
-from faltung.cpu.kernels.packing import pack_block
-from faltung.cpu.kernels.tile import Panel
+from faltung.cpu.kernels.packing import Filter, packer
 from faltung.cpu.kernels.transforms import Corner, Tiling
 from faltung.cpu.linkage import Region, Span, Tensor
 
@@ -143,6 +142,8 @@ def survey(
 
     for found in findings:
         found.words[0] = 0
+    with k.when((region.rows.size * region.columns.size).eq(0)):
+        k.leave()
     with k.loop(*region.images) as image:
         with k.loop(top, bottom) as row, k.loop(left, right, _BATCH) as column:
             columns = (k.minimum(column + j, right - 1) for j in range(_BATCH))
@@ -190,24 +191,21 @@ def repair(
     region: Region,
     *,
     source: Source,
-    w: Tensor,
+    weights: Filter,
     y: Tensor,
     epilogue: Epilogue[Tensor],
     findings: Findings,
     product: Product,
     block: Pointer,
 ) -> None:
-    """Recompute what `survey` listed, packing the raw weights `w` into `block` as it goes."""
+    """Recompute what `survey` listed, packing the raw weights into `block` as it goes."""
     lanes, tensors = k.lanes(y.element), pixel_tensors(y, epilogue)
     with k.loop(0, findings.blank.length) as number, k.loop(*region.channels, lanes) as c:
         mask = channel_mask(k, region.channels.stop - c, lanes, ragged=product.ragged)
         pixel = [tensor.at(*findings.blank.pixel(number)) for tensor in tensors]
         Finisher(k, epilogue, c, mask).store(k.constant(0, y.element.times(lanes)), pixel)
 
-    def fetch(panel: Panel, tap: Value, inputs: Span) -> Pointer:
-        pack_block(k, w, panel, product.tile.vectors * lanes, Span(tap, tap + 1), inputs, block)
-        return block
-
+    fetch = packer(k, weights, product.tile, block)
     count = findings.spoiled.length
     with k.loop(0, count, product.capacity) as first:
         table = PixelTable(k, product.table, product.capacity, source, tensors)

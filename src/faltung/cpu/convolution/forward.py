@@ -1,0 +1,145 @@
+"""The forward convolution: an algorithm's stages, with the copies and fetches around them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from faltung.cpu import machine
+from faltung.cpu.convolution.base import ADDRESS, Algorithm, Operands, Weights, describe_cpu, zeros
+from faltung.cpu.convolution.depthwise import Depthwise
+from faltung.cpu.convolution.direct import Direct, Im2col, Narrow
+from faltung.cpu.convolution.winograd import Winograd
+from faltung.cpu.jit.target import Target
+from faltung.cpu.kernels import fetching
+from faltung.cpu.kernels.addresses import SPARE_ENTRIES
+from faltung.cpu.kernels.epilogue import Epilogue, Operand
+from faltung.cpu.plan import Stage, Step
+from faltung.cpu.staging import Staging
+from faltung.cpu.views import Scratch, View
+from faltung.elementwise import Program
+from faltung.regions import Regions
+from faltung.schedule import Choice, choose
+from faltung.schedule.candidates import is_narrow
+from faltung.workload import Workload
+
+_ALGORITHMS: dict[str, type[Algorithm]] = {
+    "direct": Direct,
+    "im2col": Im2col,
+    "depthwise": Depthwise,
+    "winograd": Winograd,
+}
+_MOST_LINES = 16384
+
+
+def layer_epilogue(
+    dtype: np.dtype[Any],
+    bias: View | None = None,
+    residual: View | None = None,
+    activation: str | None = None,
+    alpha: View | None = None,
+) -> Epilogue[View]:
+    """`activation(sum + bias + residual, alpha)`. Layers with and without a bias share kernels."""
+    operands = [Operand(zeros(0, dtype) if bias is None else bias, False, True)]
+    if residual is not None:
+        operands.append(Operand(residual, True, residual.strides[3] != 0))
+    terms = len(operands)
+    if alpha is not None:
+        operands.append(Operand(alpha, False, True))
+    calls: list[tuple[str, tuple[int, ...]]] = []
+    total = 0
+    for term in range(1, terms + 1):
+        calls.append(("add", (total, term)))
+        total = len(operands) + len(calls)
+    if activation is not None:
+        calls.append((activation, (total,) if alpha is None else (total, len(operands))))
+    return Epilogue(Program(tuple(calls)), tuple(operands))
+
+
+class Convolution:
+    """A workload with the schedule that `algorithm` selects, or that is given as a choice."""
+
+    def __init__(
+        self, workload: Workload, dtype: np.dtype[Any], target: Target, algorithm: str | Choice
+    ) -> None:
+        if isinstance(algorithm, str):
+            algorithm = choose(workload, dtype, describe_cpu(target), algorithm)
+        self.workload, self.choice, schedule = workload, algorithm, algorithm.schedule
+        narrow = schedule.algorithm == "direct" and is_narrow(workload)
+        kind = Narrow if narrow else _ALGORITHMS[schedule.algorithm]
+        self.algorithm = kind(workload, schedule, dtype, target)
+        self.packed_bytes = self.algorithm.packed_count * dtype.itemsize
+        # Equal for all convolutions of the same weights that can share their packed form.
+        self.size_class: Hashable = self.algorithm.packing, workload.groups, dtype, target
+
+    def __str__(self) -> str:
+        return str(self.choice.schedule)
+
+    def _weights(self, w: View | Weights) -> Weights:
+        if isinstance(w, Weights):
+            return w
+        return Weights(w, self.workload.group_outputs * w.strides[0])
+
+    def pack(self, w: View | Weights, packed: View, threads: int) -> list[Step]:
+        """The steps that fill `packed` from the raw weights."""
+        return [Step([self.algorithm.pack(self._weights(w), packed, threads)])]
+
+    def stages(
+        self,
+        regions: Regions,
+        x: View,
+        w: View | Weights,
+        packed: View,
+        y: View,
+        epilogue: Epilogue[View],
+    ) -> list[Stage]:
+        """The stages for some regions. Tensors in other layouts pass through scratch."""
+        algorithm, staging = self.algorithm, Staging()
+        listing, lines = self._fetch_ahead(regions, x, [y, *epilogue.pixel_tensors])
+        if not (x.channels_last or algorithm.reads_any_layout):
+            x = staging.read(x, algorithm.inputs(regions))
+        y, epilogue = staging.write(y, regions), staging.epilogue(epilogue, regions)
+        operands = Operands(x, self._weights(w), packed, y, epilogue, lines)
+        return listing + staging.around(algorithm.stages(regions, operands))
+
+    def _fetch_ahead(
+        self, regions: Regions, x: View, outputs: list[View]
+    ) -> tuple[list[Stage], Scratch]:
+        """Stages that list the cache lines to fetch during an item's products, and their list.
+
+        That gains up to a third on tensors that come from memory, and loses 3% on those in the
+        last cache (Zen 5), for which the list stays empty.
+        """
+        algorithm, workload = self.algorithm, self.workload
+        lines = Scratch(_MOST_LINES + SPARE_ENTRIES, ADDRESS)
+        if not algorithm.fetches_ahead:
+            return [], lines
+        elements = math.prod(workload.input_shape) + math.prod(workload.output_shape)
+        wanted = [(tensor, regions) for tensor in outputs if tensor.origin is None]
+        if elements * algorithm.dtype.itemsize < machine.caches().l3 // 2:
+            wanted = []
+        elif x.origin is None:
+            wanted.append((x, algorithm.inputs(regions).following()))
+        stages = [
+            Stage(fetching.list_lines, boxes, tensor=t, lines=lines, capacity=_MOST_LINES, append=i)
+            for i, (t, boxes) in enumerate(wanted)
+        ]
+        return stages or [Stage(fetching.list_nothing, regions, lines=lines)], lines
+
+    def steps(
+        self,
+        x: View,
+        w: View | Weights,
+        packed: View,
+        y: View,
+        epilogue: Epilogue[View],
+        threads: int,
+    ) -> list[Step]:
+        """The steps that compute `y`, which must not overlap the other tensors."""
+        if not self.workload.batch:
+            return []
+        stages = self.stages(self.algorithm.regions(threads), x, w, packed, y, epilogue)
+        return [Step(stages, channels_first=self.workload.groups > 1)]
