@@ -198,6 +198,7 @@ def test_rule_matches_onnx_runtime(case):
     [
         single("Swish", WIDE / 10, opset=24),
         single("Swish", WIDE / 10, opset=24, alpha=2.0),
+        *(single("Gemm", a, data(6, 4), data(4), transA=1, opset=29) for a in (C, SIGNAL)),
         single("Dropout", X, outputs="y,mask"),
         single("Pad", X, ints(20, 17), None, ints(2), mode="wrap"),
         single("Resize", X, None, None, ints(5, 9), axes=(3, 2), mode="linear"),
@@ -210,6 +211,11 @@ def test_rule_matches_onnx_runtime(case):
 )
 def test_rule_matches_the_reference(case):
     check(*case, ReferenceEvaluator)
+
+
+def test_a_crop_may_reach_into_the_padding():
+    (y,), _ = interpret(single("Pad", C, ints(-7, 3), np.float32(5))[0], {"x": C})
+    assert_array_equal(y, [5, 5])
 
 
 def test_early_group_norm_has_one_scale_a_group():

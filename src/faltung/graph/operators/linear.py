@@ -180,14 +180,18 @@ def matmul(t: Trace, _node: Node, a: Tensor, b: Tensor) -> Tensor:
 @operator("Gemm")
 def gemm(t: Trace, node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     def matrix(x: Tensor, flag: str) -> Tensor:
-        check_rank(x, 2, exact=True)
-        return t.apply(Transpose((1, 0)), x) if integer(node, flag, 0) else x
+        if (rank := len(x.shape)) < 2 or not integer(node, flag, 0):
+            return x
+        return t.apply(Transpose((*range(rank - 2), rank - 1, rank - 2)), x)
 
     def scaled(x: Tensor, name: str) -> Tensor:
         factor = number(node, name, 1.0)
         return x if factor == 1 else t.compute("multiply", x, factor)
 
-    y = scaled(t.apply(MatMul(), matrix(a, "transA"), matrix(b, "transB")), "alpha")
+    check_rank(b, 2, exact=True)
+    if node.opset < 29:
+        check_rank(a, 2, exact=True)
+    y = scaled(matmul(t, node, matrix(a, "transA"), matrix(b, "transB")), "alpha")
     if c is None or number(node, "beta", 1.0) == 0:
         return y
     check_broadcasts("C", c, y.shape)

@@ -68,6 +68,8 @@ def pad(
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         kept[axis] = range(max(-before, 0), x.shape[axis] + min(after, 0))
         if kept[axis].stop < kept[axis].start:
+            if mode == "constant" and before + x.shape[axis] + after >= 0:
+                raise NotNativeError  # Only padding is left.
             raise ShapeError(f"the pads {pads} crop more than all of shape {x.shape}")
         if before > 0 or after > 0:
             widths[axis] = max(before, 0), max(after, 0)
