@@ -16,7 +16,7 @@ from faltung.cpu.plan import Stage, Step
 from faltung.cpu.views import View
 from faltung.graph.primitives import Pool
 from faltung.regions import Ranges, Regions, ceil_div, round_up, split
-from faltung.workload import Axis, Workload
+from faltung.workload import Axis
 
 # What a vector of a tensor costs on its way out to the last cache and back (Zen 5).
 _SPILL_CYCLES = 8
@@ -67,13 +67,16 @@ def _band_pixels(channels: int, itemsize: int) -> int:
     return max(machine.caches().l2 * 3 // 8 // (channels * itemsize), 1)
 
 
+def _spills(producer: Convolution, threads: int) -> bool:
+    """Whether a layer's output is too large to wait in the threads' own caches."""
+    size = math.prod(producer.workload.output_shape) * producer.algorithm.dtype.itemsize
+    return size >= threads * machine.caches().l2 // 2
+
+
 def pays(producer: Convolution, height: Axis, threads: int) -> bool:
-    """Whether a layer's output is better made anew for each band of a window that slides down it."""
-    workload: Workload = producer.workload
-    itemsize = producer.algorithm.dtype.itemsize
-    if producer.algorithm.period != (1, 1):
-        return False
-    if math.prod(workload.output_shape) * itemsize < threads * machine.caches().l2 // 2:
+    """Whether a layer's output is better made anew for each band of the next one's window."""
+    workload, itemsize = producer.workload, producer.algorithm.dtype.itemsize
+    if producer.algorithm.period != (1, 1) or not _spills(producer, threads):
         return False
     rows = max(_band_pixels(workload.out_channels, itemsize) // workload.width.output, _LEAST_ROWS)
     repeated = max(height.span - height.stride, 0) / rows
@@ -82,7 +85,7 @@ def pays(producer: Convolution, height: Axis, threads: int) -> bool:
 
 def by_bands(layers: Sequence[ConvLayer | PoolLayer], x: View, y: View, threads: int) -> Step:
     """Each item is a band of the last layer, with the rows of the others that it needs."""
-    images, rows, columns, channels = shape = y.shape
+    images, rows, columns, _ = shape = y.shape
     # The widest of the tensors in between, in pixels of the result.
     widest = max(math.prod(layer.shape[1:]) for layer in layers[:-1]) // (rows * columns)
     capacity = _band_pixels(max(widest, 1), y.dtype.itemsize)
@@ -100,29 +103,49 @@ def by_bands(layers: Sequence[ConvLayer | PoolLayer], x: View, y: View, threads:
     return Step(stages)
 
 
-def tiles_exactly(pool: Pool) -> bool:
+def tiles_exactly(height: Axis, width: Axis) -> bool:
     """Whether small windows lie side by side from the first pixel on."""
     return all(
         axis.span == axis.stride <= 4 and axis.before == 0 and axis.after < axis.stride
-        for axis in (pool.height, pool.width)
+        for axis in (height, width)
     )
 
 
-def with_pooling(
-    conv: ConvLayer, pool: PoolLayer, x: View, between: View | None, y: View, threads: int
-) -> Step:
-    """Pool each of a convolution's own items. Its output is stored only if `between` is given."""
-    height, width = pool.axes
-    regions = conv.convolution.algorithm.regions(threads, (height.stride, width.stride))
+def can_follow(first: Convolution, second: Convolution, threads: int) -> bool:
+    """Whether a 1x1 convolution should take each of another's items while that is in cache."""
+    workload = second.workload
+    if workload.taps > 1 or not tiles_exactly(workload.height, workload.width):
+        return False
+    if workload.output_shape[:3] != workload.input_shape[:3] or not _spills(first, threads):
+        return False
+    small = second.packed_bytes <= machine.caches().l2 // 8
+    return small and len(first.algorithm.regions(threads).channels) == 1
 
-    def pooled(ranges: Ranges, axis: Axis) -> Ranges:
+
+def item_by_item(
+    first: ConvLayer,
+    second: ConvLayer | PoolLayer,
+    x: View,
+    between: View | None,
+    y: View,
+    threads: int,
+) -> Step:
+    """The second layer, which tiles exactly, takes each of the first one's own items.
+
+    The first one's output is stored only if `between` is given.
+    """
+    height, width = second.axes
+    regions = first.convolution.algorithm.regions(threads, (height.stride, width.stride))
+
+    def scaled(ranges: Ranges, axis: Axis) -> Ranges:
         return [
             (start // axis.stride, min(ceil_div(stop, axis.stride), axis.output))
             for start, stop in ranges
         ]
 
-    boxes = regions._replace(
-        rows=pooled(regions.rows, height), columns=pooled(regions.columns, width)
+    channels = regions.channels if isinstance(second, PoolLayer) else [(0, y.shape[3])]
+    boxes = Regions(
+        regions.images, scaled(regions.rows, height), scaled(regions.columns, width), channels
     )
-    between = between or View.private(regions, conv.shape, y.dtype)
-    return Step([*conv.stages(regions, x, between), *pool.stages(boxes, between, y)])
+    between = between or View.private(regions, first.shape, y.dtype)
+    return Step([*first.stages(regions, x, between), *second.stages(boxes, between, y)])

@@ -44,7 +44,7 @@ def matmul(
         b=b,
         y=staging.write(y, regions),
         epilogue=epilogue,
-        product=product(tile, width, outputs, (1, depth), block, rows, y.dtype, epilogue),
+        product=product(tile, lanes, outputs, (1, depth), block, rows, y.dtype, epilogue),
         block=Scratch(2 * block * width, y.dtype),
     )
     return [Step(staging.around([stage]))]

@@ -173,8 +173,10 @@ class _Route:
             lambda: functools.lru_cache(_KEPT_PLANS)(plan)
         )
 
-    def describe(self, name: str, array: Array) -> _Feed:
-        if name in self.parameters:
+    def describe(self, name: str, array: Any) -> _Feed:
+        if type(array) is not np.ndarray:  # A sequence or the like, which only NumPy nodes read.
+            return _Feed(name, (), np.dtype(object), (), None)
+        if name in self.parameters and not array.dtype.hasobject:
             return _Feed(name, array.shape, array.dtype, (), array.tobytes())
         return _Feed(name, array.shape, array.dtype, array.strides, None)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -21,10 +20,10 @@ from faltung.graph.fusion import Unit
 from faltung.graph.trace import Tensor
 from faltung.runtime import placement
 from faltung.runtime.arena import assign_offsets
+from faltung.runtime.chains import Chain, find_chains
 from faltung.runtime.placement import CHANNELS_LAST, allocate, allocate_image
 from faltung.schedule import UnservedError
 from faltung.workload import Axis, Workload
-
 
 Kernels = Convolution | TransposedConvolution
 Kind = TypeVar("Kind", Convolution, TransposedConvolution)
@@ -67,18 +66,21 @@ class Lowering:
         self._views = dict(inputs)
         self._wanted = placement.destinations(units, dict(reversed(outputs)))
         self._lifetimes: dict[Buffer, tuple[int, int, int]] = {}
-        self._readers: defaultdict[Tensor, list[Unit]] = defaultdict(list)
-        for unit in units:
-            for tensor in unit.inputs + unit.operands:
-                self._readers[tensor].append(unit)
         self._steps: list[Step] = []
         self._algorithms: list[str] = []
-        self._convolutions: dict[Unit, Convolution] = {}
+        self._convolutions = {
+            unit: self._scheduled(Convolution, unit.primitive.workload, unit.output)
+            for unit in units
+            if isinstance(unit.primitive, primitives.Conv)
+        }
         self.pieces: list[Piece] = []
 
-        for chain in self._chains(units):
-            self._lower(chain)
-            self._finish(chain)
+        for chain in find_chains(units, self._convolutions, self._wanted, options.threads):
+            if len(chain.units) > 1:
+                self._lower_chain(chain)
+            else:
+                self._lower(chain.units[0])
+            self._finish(chain.units)
         for tensor, view in outputs:
             self._copy(self._view(tensor), view)
         self._finish([])
@@ -135,11 +137,6 @@ class Lowering:
         except UnservedError:
             return kind(workload, x.dtype, self._options.target, "auto")
 
-    def _convolution(self, unit: Unit) -> Convolution | None:
-        if unit not in self._convolutions and isinstance(conv := unit.primitive, primitives.Conv):
-            self._convolutions[unit] = self._scheduled(Convolution, conv.workload, unit.output)
-        return self._convolutions.get(unit)
-
     def _packed(self, kernels: Kernels, weights: Tensor, w: View) -> View:
         """Packed weights: made once for a constant, and otherwise on every run."""
         self._algorithms.append(str(kernels))
@@ -161,98 +158,32 @@ class Lowering:
         packed, y = self._packed(kernels, unit.inputs[1], w), _nhwc(self._result(unit))
         self._steps += kernels.steps(x, w, packed, y, self._epilogue(unit), self._threads)
 
-    # Bands
-
-    def _follower(self, unit: Unit) -> Unit | None:
-        """The only unit that reads a unit's output, if it reads it as its image and no other way."""
-        follower, *others = self._readers[unit.output] or [unit]
-        private = not others and unit.output not in self._wanted
-        return follower if private and follower.inputs[:1] == (unit.output,) else None
-
-    def _joins(self, unit: Unit, follower: Unit) -> bool:
-        """Whether a convolution's output should be made band by band for its follower."""
-        producer, primitive = self._convolution(unit), follower.primitive
-        if producer is None:
-            return False
-        if isinstance(primitive, primitives.Pool):
-            return bands.pays(producer, primitive.height, self._threads)
-        if (consumer := self._convolution(follower)) is None or consumer.algorithm.period != (1, 1):
-            return False
-        # Only beside a depthwise layer is there so little arithmetic that traffic matters.
-        kinds = {kernels.choice.schedule.algorithm for kernels in (producer, consumer)}
-        return "depthwise" in kinds and bands.pays(
-            producer, consumer.workload.height, self._threads
-        )
-
-    def _tiled_pooling(self, unit: Unit) -> Unit | None:
-        """A pooling that can take each of a convolution's items as soon as that is done."""
-        for reader in self._readers[unit.output] if self._convolution(unit) else ():
-            if isinstance(pool := reader.primitive, primitives.Pool) and bands.tiles_exactly(pool):
-                if (
-                    all(tensor.constant for tensor in reader.operands)
-                    and 0 not in unit.output.shape
-                ):
-                    return reader
-        return None
-
-    def _chains(self, units: Sequence[Unit]) -> list[list[Unit]]:
-        """The units in groups that run together, in an order in which they can run."""
-        turns = {unit: [unit] for unit in units}
-        taken: set[Unit] = set()
-        for unit in units:
-            if unit in taken:
-                continue
-            if pool := self._tiled_pooling(unit):
-                turns[unit] += turns.pop(pool)
-                taken.add(pool)
-                continue
-            chain = turns[unit]
-            while (follower := self._follower(chain[-1])) and self._joins(chain[-1], follower):
-                # Rows that are made twice would multiply along a chain with two windows.
-                windows = [u for u in (*chain[1:], follower) if self._has_window(u)]
-                if len(windows) > 1 or len(chain) == 3 or (windows == [follower] and chain[1:]):
-                    break
-                del turns[chain[-1]]
-                chain = turns[follower] = [*chain, follower]
-                taken.add(follower)
-        return list(turns.values())
-
-    def _has_window(self, unit: Unit) -> bool:
-        convolution = self._convolution(unit)
-        return convolution is None or convolution.workload.taps > 1
-
-    def _conv_layer(self, unit: Unit) -> bands.ConvLayer:
+    def _layer(self, unit: Unit) -> bands.ConvLayer | bands.PoolLayer:
+        if isinstance(pool := unit.primitive, primitives.Pool):
+            shape = tuple([unit.output.shape[axis] for axis in CHANNELS_LAST])
+            return bands.PoolLayer(pool, shape, self._epilogue(unit))
         convolution, w = self._convolutions[unit], _nhwc(self._view(unit.inputs[1]))
         packed = self._packed(convolution, unit.inputs[1], w)
         return bands.ConvLayer(convolution, w, packed, self._epilogue(unit))
 
-    def _pool_layer(self, unit: Unit, pool: primitives.Pool) -> bands.PoolLayer:
-        shape = tuple([unit.output.shape[axis] for axis in CHANNELS_LAST])
-        return bands.PoolLayer(pool, shape, self._epilogue(unit))
-
-    def _lower_chain(self, chain: list[Unit]) -> None:
-        first, *_, last = chain
+    def _lower_chain(self, chain: Chain) -> None:
+        first, *_, last = chain.units
         x, y = _nhwc(self._view(first.inputs[0])), _nhwc(self._result(last))
-        layers = [self._conv_layer(unit) for unit in chain if unit in self._convolutions]
-        if not isinstance(pool := last.primitive, primitives.Pool):
-            step = bands.by_bands(layers, x, y, self._threads)
-        elif last is self._tiled_pooling(first):
-            between = None if self._follower(first) else _nhwc(self._result(first))
-            pooling = self._pool_layer(last, pool)
-            step = bands.with_pooling(layers[0], pooling, x, between, y, self._threads)
-        else:
-            step = bands.by_bands([*layers, self._pool_layer(last, pool)], x, y, self._threads)
-        self._steps.append(step)
+        layers = list(map(self._layer, chain.units))
+        if chain.by_bands:
+            self._steps.append(bands.by_bands(layers, x, y, self._threads))
+            return
+        assert isinstance(layers[0], bands.ConvLayer)
+        between = _nhwc(self._result(first)) if chain.shared else None
+        self._steps.append(bands.item_by_item(layers[0], layers[1], x, between, y, self._threads))
 
     # The other primitives
 
-    def _lower(self, chain: list[Unit]) -> None:
-        unit, threads = chain[0], self._threads
-        if len(chain) > 1:
-            return self._lower_chain(chain)
+    def _lower(self, unit: Unit) -> None:
+        threads = self._threads
         if 0 in unit.output.shape:
             self._result(unit)
-            return None
+            return
         inputs = [self._view(tensor) for tensor in unit.inputs]
         match primitive := unit.primitive:
             case primitives.Conv():
@@ -283,7 +214,6 @@ class Lowering:
                 self._pad(primitive, inputs[0], inputs[1], self._result(unit))
             case _:
                 self._views[unit.output] = self._rearranged(unit, inputs[0])
-        return None
 
     def _rearranged(self, unit: Unit, x: View) -> View:
         """The result of a primitive that only moves elements, with no copy where strides do."""

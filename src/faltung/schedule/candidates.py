@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -21,24 +22,30 @@ LARGEST_TILE_REACH = 1 << 22
 MOST_NARROW_CHANNELS = 4
 
 
-def register_tile(outputs: int, lanes: int, registers: int) -> Tile:
-    """The tile that gets through `outputs` channels in the fewest cycles a pixel."""
+@functools.lru_cache(1024)
+def register_tile(outputs: int, lanes: int, registers: int, folds: int = 1) -> Tile:
+    """The tile that gets through `outputs` channels in the fewest cycles a pixel.
 
-    def tile(vectors: int) -> Tile:
+    Its fold divides `folds`.
+    """
+
+    def tile(vectors: int, fold: int) -> Tile:
         # Beside the sums there are `vectors` weights and one input. Each row also needs a general
         # register, of which x86 can spare eight, or six when prefetching keeps up with wide panels.
-        return Tile(min((registers - 1) // vectors - 1, 8 if vectors < 3 else 6), vectors)
+        return Tile(min((registers - 1) // vectors - 1, 8 if vectors < 3 else 6), vectors, fold)
 
     def cost(tile: Tile) -> float:
         loads = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
-        return round_up(outputs, tile.vectors * lanes) * (1 + loads**2 / 3)
+        return round_up(outputs, tile.width(lanes)) * (1 + loads**2 / 3) * (1 + tile.fold / 12)
 
-    return min(map(tile, range(1, 6 if registers >= 32 else 4)), key=cost)
+    vectors = range(1, 6 if registers >= 32 else 4)
+    usable = [fold for fold in (1, 2, 4) if folds % fold == 0 and fold <= lanes // 2] or [1]
+    return min((tile(count, fold) for fold in usable for count in vectors), key=cost)
 
 
 def _depth(steps: int, tile: Tile, cpu: Cpu) -> int:
     """Equal blocks of the sum whose weights take about two thirds of the first cache."""
-    most = cpu.l1_bytes * 2 // 3 // (tile.vectors * cpu.vector_bytes)
+    most = cpu.l1_bytes * 2 // 3 * tile.fold // (tile.vectors * cpu.vector_bytes)
     return ceil_div(steps, ceil_div(steps, most))
 
 
@@ -55,7 +62,7 @@ def is_narrow(workload: Workload) -> bool:
 def plain_schedules(workload: Workload, lanes: int, cpu: Cpu) -> Iterator[Schedule]:
     """The schedules that do all the multiplications."""
     inputs, outputs = workload.group_inputs, workload.group_outputs
-    tile = register_tile(outputs, lanes, cpu.registers)
+    tile = register_tile(outputs, lanes, cpu.registers, math.gcd(inputs, 4))
     depth = _depth(workload.taps * inputs, tile, cpu)
     yield Schedule("direct", tile, depth)
     yield Schedule("im2col", tile, depth)
@@ -84,7 +91,7 @@ def winograd_schedule(workload: Workload, m: int, lanes: int, cpu: Cpu) -> Sched
     axes = workload.height, workload.width
     transforms = tuple(_transform(axis, m) for axis in axes)
     if all(transform.r == 1 for transform in transforms):
-        return "no two taps of the kernel meet the same inputs"
+        return "a transform would save no products on this kernel"
     pieces = [decompose(axis, t.r) for axis, t in zip(axes, transforms, strict=True)]
     if math.prod(p.input_step * m + a.span for p, a in zip(pieces, axes, strict=True)) > (
         LARGEST_TILE_REACH

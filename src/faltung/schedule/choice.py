@@ -14,7 +14,9 @@ from faltung.workload import Workload
 
 # The largest error over the largest output that a default schedule may have on ordinary data.
 ERROR_BOUND = 3e-5
-WINOGRAD_TILES = (2, 4, 6)
+WINOGRAD_TILES = (2, 3, 4, 5, 6)
+# Each size class costs a layer another copy of its weights, so the odd tiles must win clearly.
+_ODD_TILE_HANDICAP = 1.04
 ALGORITHMS = ("auto", "direct", "im2col", "winograd", *(f"winograd{m}" for m in WINOGRAD_TILES))
 
 
@@ -49,7 +51,8 @@ def choose(workload: Workload, dtype: np.dtype[Any], cpu: Cpu, algorithm: str = 
         elif name != algorithm and cost.relative_error(offer, dtype.itemsize) > ERROR_BOUND:
             refusals[name] = f"its error could exceed {ERROR_BOUND:g}"
         else:
-            times[offer] = cost.cycles(workload, offer, dtype.itemsize, cpu)
+            handicap = _ODD_TILE_HANDICAP if name[-1] in "35" else 1
+            times[offer] = cost.cycles(workload, offer, dtype.itemsize, cpu) * handicap
     if not times:
         reason = next(why for name, why in refusals.items() if name.startswith(algorithm))
         raise UnservedError(f"algorithm={algorithm!r} cannot serve this convolution: {reason}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -9,12 +10,13 @@ from faltung.decomposition import decompose
 from faltung.regions import ceil_div
 from faltung.schedule.candidates import growth, is_narrow
 from faltung.schedule.partition import Costs
-from faltung.schedule.records import Cpu, Schedule
+from faltung.schedule.records import Cpu, Schedule, Tile
 from faltung.workload import Workload
 
 # Measured on Zen 5, for one core while all are busy.
 PRODUCTS_PER_CYCLE = 2  # vector multiply-adds
-STREAMED_BYTES_PER_CYCLE = 14  # weights from the last cache or from memory
+MEMORY_BYTES_PER_CYCLE = 5.3
+CACHED_BYTES_PER_CYCLE = 24  # from the last cache
 TRANSFORM_CYCLES = 4.0  # for each vector that enters or leaves the transformed domain
 
 
@@ -28,34 +30,43 @@ class Load(NamedTuple):
     panels: int
     capacity: int
     costs: Costs
+    weight_bytes: int
 
     @property
     def cycles(self) -> float:
-        """The time of the whole layer on one core."""
+        """The time of the whole layer on one core, in a network that has evicted its weights."""
         passes = ceil_div(self.units, self.capacity)
-        return passes * self.costs.of(self.units / max(passes, 1), self.panels)
+        work = passes * self.costs.of(self.units / max(passes, 1), self.panels)
+        fetch = self.weight_bytes / MEMORY_BYTES_PER_CYCLE
+        return max(work, fetch) + 0.1 * min(work, fetch)
+
+
+def _product_cycles(tile: Tile, steps: int, runs: int) -> float:
+    """The cycles of one row of a tile, for a sum that is read in some runs."""
+    # A lone vector of outputs waits for the loads of its inputs.
+    multiply = steps / tile.fold * max(tile.vectors, 1.4) / PRODUCTS_PER_CYCLE
+    return multiply + 1.5 * runs + tile.vectors * tile.fold
 
 
 def _direct(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> Load:
     tile, lanes = schedule.tile, cpu.vector_bytes // itemsize
     steps = workload.taps * workload.group_inputs
-    panels = workload.groups * ceil_div(workload.group_outputs, tile.vectors * lanes)
+    panels = workload.groups * ceil_div(workload.group_outputs, tile.width(lanes))
     runs = workload.height.kernel if is_narrow(workload) else workload.taps
     advance = math.prod(min(a.stride, a.kernel) for a in (workload.height, workload.width))
     pixel_bytes = workload.in_channels * itemsize * advance
-    unit = 1.0 * runs
+    unit = 0.5 * runs
     if schedule.algorithm == "im2col":
         copies = workload.groups * workload.taps * (8 + 2 * ceil_div(workload.group_inputs, lanes))
         runs, pixel_bytes, unit = 1, steps * workload.groups * itemsize, copies
-    # A lone vector of outputs waits for the loads of its inputs.
-    product = steps * max(tile.vectors, 1.25) / PRODUCTS_PER_CYCLE + 2 * runs + 2 * tile.vectors
-    panel_bytes = steps * tile.vectors * cpu.vector_bytes
+    panel_bytes = steps * tile.width(lanes) * itemsize
     # The pixels' inputs and addresses stay in the second cache while the panels pass. But a pass
     # has to serve enough pixels to hide the streaming of the weights.
     capacity = min(max(cpu.l2_bytes // 3 // (pixel_bytes + 8 * runs), 128), 768)
     capacity = max(min(capacity, cpu.l2_bytes // (8 * runs)), tile.rows)
-    panel = 0.5 * panel_bytes / STREAMED_BYTES_PER_CYCLE
-    return Load(workload.pixels, panels, capacity, Costs(unit + pixel_bytes / 64, panel, product))
+    panel = 0.5 * panel_bytes / CACHED_BYTES_PER_CYCLE
+    costs = Costs(unit + pixel_bytes / 64, panel, _product_cycles(tile, steps, runs))
+    return Load(workload.pixels, panels, capacity, costs, panels * panel_bytes)
 
 
 def _depthwise(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> Load:
@@ -72,7 +83,7 @@ def _depthwise(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) 
     product = products / PRODUCTS_PER_CYCLE + loads * (1.0 if loads < 80 else 1.2) + rows * pixels
     capacity = max(cpu.l2_bytes // 4 // (rows * pixels * workload.in_channels * itemsize), 16)
     panels = ceil_div(workload.groups, groups)
-    return Load(patches, panels, capacity, Costs(30 + loads / 2, 50, product))
+    return Load(patches, panels, capacity, Costs(30 + loads / 2, 50, product), 0)
 
 
 def tiles_along(workload: Workload, schedule: Schedule) -> list[int]:
@@ -107,12 +118,14 @@ def _winograd(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -
     pieces = steps // workload.group_inputs
     vectors = pieces * ceil_div(workload.group_inputs, lanes)
     unit = positions * (vectors * TRANSFORM_CYCLES + pieces * 3) + 200
-    product = positions * tile.vectors * (steps / PRODUCTS_PER_CYCLE + TRANSFORM_CYCLES)
-    panel = panel_bytes / STREAMED_BYTES_PER_CYCLE * (0.6 if streamed else 0.2)
+    product = positions * (_product_cycles(tile, steps, 1) + tile.vectors * TRANSFORM_CYCLES)
+    panel = panel_bytes / CACHED_BYTES_PER_CYCLE * (0.4 if streamed else 0.1)
     tiles = workload.batch * math.prod(tiles_along(workload, schedule))
-    return Load(tiles, panels, capacity, Costs(unit, panel, product))
+    tiles = tiles and max(tiles, tile.rows - 1)
+    return Load(tiles, panels, capacity, Costs(unit, panel, product), panels * panel_bytes)
 
 
+@functools.lru_cache(4096)
 def load(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> Load:
     """The work of a schedule; for Winograd, of one group."""
     model = {"winograd": _winograd, "depthwise": _depthwise}.get(schedule.algorithm, _direct)

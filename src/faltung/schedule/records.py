@@ -17,10 +17,18 @@ class Cpu:
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """The sums that stay in registers: `rows` pixels by `vectors` vectors of output channels."""
+    """The sums that stay in registers: `rows` pixels by `vectors` vectors of output channels.
+
+    With few output channels, each takes `fold` neighbouring lanes, which sum different inputs.
+    """
 
     rows: int
     vectors: int
+    fold: int = 1
+
+    def width(self, lanes: int) -> int:
+        """The number of output channels."""
+        return self.vectors * lanes // self.fold
 
 
 @dataclass(frozen=True, slots=True)

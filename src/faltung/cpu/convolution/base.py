@@ -82,8 +82,8 @@ class Algorithm(ABC):
 
     @property
     def width(self) -> int:
-        """The lanes of a panel."""
-        return self.schedule.tile.vectors * self.lanes
+        """The weights of a panel for each input."""
+        return self.schedule.tile.width(self.lanes)
 
     @property
     def panel_outputs(self) -> int:
@@ -93,7 +93,7 @@ class Algorithm(ABC):
     @property
     def packing(self) -> Hashable:
         """What decides the packed form of given weights."""
-        return self.width
+        return self.width, self.schedule.tile.fold
 
     @property
     def period(self) -> tuple[int, int]:
@@ -166,5 +166,5 @@ class Algorithm(ABC):
         workload = self.workload
         items = min(ceil_div(self.packed_count, 8192), max(4 * threads, self.packed_count >> 20))
         channels = panel_ranges(workload.groups, workload.group_outputs, self.width, items)
-        inputs = split(workload.group_inputs, items // len(channels))
+        inputs = split(workload.group_inputs, items // len(channels), self.schedule.tile.fold)
         return Regions([(0, 1)], [(0, 1)], inputs, channels)

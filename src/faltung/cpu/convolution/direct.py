@@ -12,7 +12,7 @@ from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.epilogue import Epilogue
 from faltung.cpu.plan import Stage
 from faltung.cpu.views import Scratch, View
-from faltung.regions import Regions, ceil_div
+from faltung.regions import Regions, ceil_div, round_up
 from faltung.schedule.partition import panel_ranges
 from faltung.schedule.records import Tile
 from faltung.workload import Axis
@@ -20,7 +20,7 @@ from faltung.workload import Axis
 
 def product(
     tile: Tile,
-    width: int,
+    lanes: int,
     outputs: int,
     steps: tuple[int, int],
     depth: int,
@@ -31,11 +31,12 @@ def product(
     """A sum over `steps`, which is (taps, inputs under each), about `depth` at a time."""
     taps, run = steps
     tap_block = max(min(round(depth / run), taps), 1)
-    run_block = ceil_div(run, max(round(run / depth), 1))
+    run_block = round_up(ceil_div(run, max(round(run / depth), 1)), tile.fold)
     table = address_table(taps + 1 + len(epilogue.pixel_tensors), capacity)
-    partial = Scratch((capacity + tile.rows) * width, dtype)
+    partial = Scratch((capacity + tile.rows) * tile.vectors * lanes, dtype)
     sizes = outputs, taps, run, tap_block, run_block, capacity
-    return direct.Product._make((tile, outputs % width != 0, *sizes, table, partial))
+    ragged = outputs % tile.width(lanes) != 0 or tile.width(lanes) % lanes != 0
+    return direct.Product._make((tile, ragged, *sizes, table, partial))
 
 
 class Direct(Algorithm):
@@ -72,7 +73,7 @@ class Direct(Algorithm):
         taps, schedule = height.kernel * width.kernel, self.schedule
         fields = product(
             schedule.tile,
-            self.width,
+            self.lanes,
             self.workload.group_outputs,
             (taps, run),
             schedule.depth,

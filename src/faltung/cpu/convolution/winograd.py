@@ -195,7 +195,7 @@ class Winograd(Algorithm):
         steps, depth = (workload.taps, run), min(run, _REPAIR_DEPTH)
         fields = product(
             _REPAIR_TILE,
-            width,
+            self.lanes,
             workload.group_outputs,
             steps,
             depth,

@@ -189,9 +189,11 @@ class Value:
         return self.builder.value(new, f"bitcast {self} to {new}")
 
     def splat(self, lanes: int) -> Value:
-        """A scalar repeated in every lane of a vector."""
+        """A scalar, or a short vector, repeated to fill a vector."""
         if lanes == self.type.lanes:
             return self
+        if self.type.lanes > 1:
+            return self.shuffle([lane % self.type.lanes for lane in range(lanes)])
         wide = self.type.times(lanes)
         first = self.builder.value(wide, f"insertelement {wide} poison, {self}, i32 0")
         return first.shuffle([0] * lanes)

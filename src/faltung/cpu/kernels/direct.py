@@ -47,7 +47,7 @@ def convolve(
     """
     tile, element = product.tile, product.partial.element
     lanes, count = k.lanes(element), table.close(tile.rows)
-    width = tile.vectors * lanes
+    width = tile.width(lanes)
     for panel in each_panel(k, channels, product.group_outputs, width):
         with (
             k.loop(0, product.taps, product.tap_block, never_empty=True) as first_tap,
@@ -65,7 +65,7 @@ def convolve(
                     rows = [table.inputs(tap, pixel) + offset for pixel in pixels]
                     weights = block + (tap - first_tap) * inputs.size * width
                     sums.add_products(rows, weights, inputs.size, ahead)
-                partial = [product.partial + pixel * width for pixel in pixels]
+                partial = [product.partial + pixel * (tile.vectors * lanes) for pixel in pixels]
                 with k.when((first_tap | start).ne(0)):
                     sums.add_from(partial)
                 for finished in k.cases(is_last):
@@ -73,12 +73,13 @@ def convolve(
                         sums.store(partial)
                         continue
                     outputs = [table.outputs(pixel) for pixel in pixels]
-                    for v in range(tile.vectors):
+                    totals = zip(*map(sums.channels, range(sums.rows)), strict=True)
+                    for v, column in enumerate(totals):
                         left = panel.channels - v * lanes
                         mask = channel_mask(k, left, lanes, ragged=product.ragged)
                         finisher = Finisher(k, epilogue, panel.channel + v * lanes, mask)
-                        for r, output in enumerate(outputs):
-                            finisher.store(sums[r, v], output)
+                        for total, output in zip(column, outputs, strict=True):
+                            finisher.store(total, output)
 
 
 def direct(
@@ -97,7 +98,7 @@ def direct(
     """
     table = PixelTable(k, product.table, product.capacity, source, pixel_tensors(y, epilogue))
     table.add_region(region)
-    width = product.tile.vectors * k.lanes(y.element)
+    width = product.tile.width(k.lanes(y.element))
 
     def fetch(panel: Panel, tap: Value, inputs: Span) -> Pointer:
         step = (panel.number * product.taps + tap) * product.run + inputs.start

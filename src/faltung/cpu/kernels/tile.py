@@ -4,6 +4,7 @@ Weights are packed in *panels* of `tile.vectors` vectors of output channels, in 
 
     panel[d][v][lane]    for each step d of the sum
 
+Under a fold, `fold` steps share the vectors, and a channel's steps lie in neighbouring lanes.
 A group whose output channels do not fill its last panel repeats its last channel there.
 """
 
@@ -61,15 +62,21 @@ class Lookahead:
 
 
 class Sums:
-    """`rows` by `vectors` sums in registers, which start at zero."""
+    """The sums of `rows` rows of a tile, in registers, which start at zero."""
 
-    def __init__(self, k: Builder, rows: int, vectors: int, element: Type) -> None:
-        self._k, self.rows, self.vectors, self.lanes = k, rows, vectors, k.lanes(element)
+    def __init__(self, k: Builder, tile: Tile, rows: int, element: Type) -> None:
+        self._k, self._tile, self.rows, self.lanes = k, tile, rows, k.lanes(element)
         zero = k.constant(0, element.times(self.lanes))
-        self._sums = [[Variable(zero) for _ in range(vectors)] for _ in range(rows)]
+        self._sums = [[Variable(zero) for _ in range(tile.vectors)] for _ in range(rows)]
 
-    def __getitem__(self, position: tuple[int, int]) -> Value:
-        return self._sums[position[0]][position[1]].get()
+    def channels(self, row: int) -> list[Value]:
+        """A row's sums with one channel a lane: the lanes of a fold are added up."""
+        vectors = [total.get() for total in self._sums[row]]
+        even, odd = (list(range(first, 2 * self.lanes, 2)) for first in (0, 1))
+        for _ in range(self._tile.fold.bit_length() - 1):
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+            vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
+        return vectors
 
     def _cells(self, rows: Sequence[Pointer]) -> Iterator[tuple[Variable[Value], Pointer]]:
         for sums, row in zip(self._sums, rows, strict=True):
@@ -80,13 +87,13 @@ class Sums:
         self, rows: Sequence[Pointer], panel: Pointer, depth: Index, ahead: Lookahead
     ) -> None:
         """`sums[r][v] += rows[r][d] * panel[d][v]` for each d below `depth`, at least 1."""
-        k = self._k
-        with k.loop(0, depth, never_empty=True) as d:
-            step = panel + d * (self.vectors * self.lanes)
-            weights = [(step + v * self.lanes).load(self.lanes) for v in range(self.vectors)]
+        k, tile = self._k, self._tile
+        with k.loop(0, depth, tile.fold, never_empty=True) as d:
+            step = panel + d * tile.width(self.lanes)
+            weights = [(step + v * self.lanes).load(self.lanes) for v in range(tile.vectors)]
             ahead.step()
             for sums, row in zip(self._sums, rows, strict=True):
-                x = row[d].splat(self.lanes)
+                x = (row + d).load(tile.fold).splat(self.lanes)
                 for total, w in zip(sums, weights, strict=True):
                     total.set(k.multiply_add(x, w, total.get()))
 
@@ -111,4 +118,4 @@ def each_tile(k: Builder, tile: Tile, count: Value, element: Type) -> Iterator[t
     boundary = k.maximum(count - tiles * (tile.rows - 1), 0) * tile.rows
     for rows, start, stop in (tile.rows, k.index(0), boundary), (tile.rows - 1, boundary, count):
         with k.loop(start, stop, rows) as first:
-            yield first, Sums(k, rows, tile.vectors, element)
+            yield first, Sums(k, tile, rows, element)
