@@ -1,7 +1,43 @@
 """Fast convolution on the CPU, with SIMD kernels generated at run time."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from faltung import winograd
 from faltung.conv import Conv2d, conv2d
 from faltung.workload import ShapeError
 
-__all__ = ["Conv2d", "ShapeError", "conv2d", "winograd"]
+if TYPE_CHECKING:
+    from faltung.graph.model import ModelError
+    from faltung.network import Network, load
+    from faltung.session import InferenceSession
+
+__version__ = "0.1.0"
+__all__ = [
+    "Conv2d",
+    "InferenceSession",
+    "ModelError",
+    "Network",
+    "ShapeError",
+    "conv2d",
+    "load",
+    "winograd",
+]
+
+# Networks need onnx, whose import a program that only convolves should not wait for.
+_LAZY = {
+    "InferenceSession": "faltung.session",
+    "ModelError": "faltung.graph.model",
+    "Network": "faltung.network",
+    "load": "faltung.network",
+}
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for a lazy one.
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)
+
+    def __dir__():
+        return sorted({*globals(), *_LAZY})

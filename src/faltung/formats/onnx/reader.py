@@ -46,7 +46,7 @@ def load(source: Source) -> Graph:
     if model.functions:
         model = _inline(model)
     graph, reader = model.graph, TensorReader(path)
-    opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+    opsets = _opsets(model)
     if opsets.get("", 0) > (newest := defs.onnx_opset_version()):
         raise ModelError(
             f"the model uses opset {opsets['']}, but the installed onnx package ends at {newest}"
@@ -111,7 +111,20 @@ def _parse(source: Source, path: Path | None) -> ModelProto:
         raise ModelError(damaged) from error
     if not model.HasField("graph") or not model.opset_import:
         raise ModelError(f"{damaged}: it lacks a graph or an opset")
+    # Protobuf gives bytes for a name that is not UTF-8.
+    if any(isinstance(name, bytes) for name in _names(model.graph)):
+        raise ModelError(f"{damaged}: a name in it is not text")
     return model
+
+
+def _names(graph: GraphProto) -> Iterator[str]:
+    for values in graph.input, graph.output, graph.initializer:
+        yield from (value.name for value in values)
+    for node in graph.node:
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+        yield from (attribute.name for attribute in node.attribute)
+        for inner in _subgraphs(node):
+            yield from _names(inner)
 
 
 def _inline(model: ModelProto) -> ModelProto:
@@ -127,10 +140,35 @@ def _inline(model: ModelProto) -> ModelProto:
         graphlib.TopologicalSorter(callees).prepare()
     except graphlib.CycleError as error:
         raise ModelError(f"function {error.args[1][0][1]!r} calls itself") from None
+    # The standard lets a function name another opset only if its operators mean the same in both.
+    # The inliner leaves such a function alone.
+    model, opsets = copy.deepcopy(model), _opsets(model)
+    for function in model.functions:
+        for entry in function.opset_import:
+            version = opsets.setdefault(domain := _domain(entry.domain), entry.version)
+            for op in {op for found, op, _ in calls(function.node) if _domain(found) == domain}:
+                if _defined_in(op, domain, entry.version) != _defined_in(op, domain, version):
+                    raise ModelError(
+                        f"function {function.name!r} uses {op} of opset {entry.version}, which "
+                        f"differs from that of the model's opset {version}"
+                    )
+            entry.version = version
     try:
-        return inliner.inline_local_functions(model, convert_version=True)
+        return inliner.inline_local_functions(model)
     except (RuntimeError, ValueError, checker.ValidationError) as error:
         raise ModelError(f"cannot inline the model's functions: {error}") from error
+
+
+def _opsets(model: ModelProto) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in model.opset_import}
+
+
+def _defined_in(op: str, domain: str, opset: int) -> int | None:
+    """The opset that last changed an operator, or None if `opset` lacks it."""
+    try:
+        return int(defs.get_schema(op, opset, domain).since_version)
+    except (defs.SchemaError, TypeError):  # The second is for an opset beyond 32 bits.
+        return None
 
 
 def _domain(name: str) -> str:
@@ -186,9 +224,9 @@ def _check_opset(node: Node) -> None:
     """An opset before the oldest passes only for operators that had not changed by then."""
     if node.opset < 1:
         raise ModelError(f"{node} is in the domain {node.domain!r}, for which there is no opset")
-    if node.domain or node.opset >= OLDEST_OPSET or not defs.has(node.op, OLDEST_OPSET):
+    if node.domain or node.opset >= OLDEST_OPSET:
         return
-    if defs.get_schema(node.op, OLDEST_OPSET).since_version > node.opset:
+    if _defined_in(node.op, "", node.opset) != _defined_in(node.op, "", OLDEST_OPSET):
         raise ModelError(
             f"{node} is of opset {node.opset}: bring the model to opset {OLDEST_OPSET} or later "
             "with onnx.version_converter"

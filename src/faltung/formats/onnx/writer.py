@@ -57,7 +57,8 @@ def _without_weights(graph: Graph) -> ModelProto:
         [_value_info(port, graph) for port in graph.outputs],
         doc_string=header.pop("graph_doc_string"),
     )
-    model = helper.make_model(proto, opset_imports=imports, **header)
+    stated = {key: value for key, value in header.items() if value}
+    model = helper.make_model(proto, opset_imports=imports, **stated)
     helper.set_model_props(model, dict(graph.metadata))
     return model
 

@@ -1,0 +1,219 @@
+"""Load a network and run it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from faltung.conv.arrays import Array, Tensor
+from faltung.conv.geometry import integer
+from faltung.conv.options import DEVICES, one_of
+from faltung.cpu import peak
+from faltung.feeds import Request, describe, suggestion, weight_slot
+from faltung.formats import onnx
+from faltung.graph.cold import check_runnable
+from faltung.graph.constants import Constant
+from faltung.graph.model import Graph, Port
+from faltung.graph.segments import needed
+from faltung.profiling import Profile
+from faltung.runtime.engine import Engine
+from faltung.schedule import ALGORITHMS
+
+_REQUESTS = 64
+
+
+def load(
+    source: onnx.Source,
+    *,
+    threads: int | None = None,
+    device: str = "cpu",
+    algorithm: str = "auto",
+) -> Network:
+    """Read an ONNX model. Kernels are compiled, or fetched from the cache, on the first call.
+
+    Args:
+        source: A path, a file's bytes or a `ModelProto`. The network keeps no reference to it.
+        threads: By default, as many as the process may use.
+        device: "cpu".
+        algorithm: For the convolutions, as in `conv2d`.
+
+    Raises:
+        OSError: The file cannot be opened.
+        ModelError: It is damaged or inconsistent, or has nodes that cannot run.
+    """
+    graph = onnx.load(source)
+    check_runnable(needed(graph, [port.name for port in graph.outputs]))
+    return Network(graph, threads=threads, device=device, algorithm=algorithm)
+
+
+class Network:
+    """A model and its compiled plans, made by `load`.
+
+    It can be pickled, and called from several threads at once. Results are new C-contiguous arrays.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        threads: int | None = None,
+        device: str = "cpu",
+        algorithm: str = "auto",
+    ) -> None:
+        self._threads = None if threads is None else integer(threads, "threads", least=1)
+        self._device = one_of(device, "device", DEVICES)
+        self._algorithm = one_of(algorithm, "algorithm", ALGORITHMS)
+        self._graph = graph
+        self._engine = Engine(graph, threads=self._threads, algorithm=self._algorithm)
+        self._retired: Engine | None = None
+        self._rebinding = threading.Lock()
+        self._input_names = tuple(port.name for port in graph.inputs)
+        self._output_names = tuple(port.name for port in graph.outputs)
+        self._requests: dict[tuple[tuple[str, ...], tuple[str, ...]], Request] = {}
+
+    @property
+    def graph(self) -> Graph:
+        """The nodes and the present weights."""
+        return self._graph
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """The `name`, `dtype` and `shape` of each input, in the order of a call's arguments."""
+        return self._graph.inputs
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """The `name`, `dtype` and `shape` of each output, in the order of a call's results."""
+        return self._graph.outputs
+
+    @property
+    def weights(self) -> Weights:
+        """Read-only arrays by name. Assigning to a name binds a copy of the new values."""
+        return Weights(self)
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        """The output for these inputs, or a tuple if there are several outputs."""
+        results = self._run(self._named(inputs), self._output_names)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(
+        self, feeds: Mapping[str, Tensor], outputs: Iterable[str] | str | None = None
+    ) -> dict[str, Array]:
+        """Compute tensors by name, by default the outputs. Only the nodes that they need run.
+
+        `outputs` may name inner tensors. A feed may stand in for an inner tensor or a weight.
+        """
+        names = self._wanted(outputs)
+        return dict(zip(names, self._run(feeds, names), strict=True))
+
+    def profile(
+        self, *inputs: Tensor | Mapping[str, Tensor], outputs: Iterable[str] | str | None = None
+    ) -> Profile:
+        """Time each step. The arguments are those of a call, or the feeds of `run`."""
+        by_name = len(inputs) == 1 and isinstance(inputs[0], Mapping)
+        names = self._wanted(outputs)
+        feeds, _ = self._check(inputs[0] if by_name else self._named(inputs), names)
+        steps = tuple(self._engine.profile(feeds, names))
+        return Profile(steps, peak.measure(self._engine.threads))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX file with the present weights, whole or not at all."""
+        onnx.save(self._graph, path)
+
+    def __repr__(self) -> str:
+        graph = self._graph
+        inputs, outputs = (", ".join(map(describe, ports)) for ports in (self.inputs, self.outputs))
+        count = sum(weight.value.size for weight in graph.weights.values())
+        return f"<Network ({inputs}) -> ({outputs}), {len(graph.nodes)} nodes, {count:,} weights>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        graph = self._graph
+        arrays = {name: weight.value for name, weight in graph.weights.items()}
+        options = {"threads": self._threads, "device": self._device, "algorithm": self._algorithm}
+        return _restore, (dataclasses.replace(graph, weights={}), arrays, options)
+
+    def _named(self, inputs: tuple[Any, ...]) -> dict[str, Any]:
+        if len(inputs) != len(self._input_names):
+            raise TypeError(
+                f"the network takes the inputs ({', '.join(map(describe, self.inputs))}), one "
+                f"argument each, but got {len(inputs)}"
+            )
+        return dict(zip(self._input_names, inputs, strict=True))
+
+    def _wanted(self, outputs: Iterable[str] | str | None) -> tuple[str, ...]:
+        if outputs is None:
+            return self._output_names
+        return (outputs,) if isinstance(outputs, str) else tuple(outputs)
+
+    def _check(self, feeds: Any, outputs: tuple[str, ...]) -> tuple[dict[str, Array], Request]:
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
+            raise TypeError(f"feeds must map names to arrays, not be a {type(feeds).__name__}")
+        key = tuple(feeds), outputs
+        if (request := self._requests.get(key)) is None:
+            if len(self._requests) >= _REQUESTS:
+                self._requests.clear()
+            request = self._requests[key] = Request(self._graph, *key)
+        checked = dict(feeds)
+        for name, slot in request.slots:
+            checked[name] = slot(checked[name])
+        return checked, request
+
+    def _run(self, feeds: Mapping[str, Tensor], outputs: tuple[str, ...]) -> list[Array]:
+        checked, request = self._check(feeds, outputs)
+        engine = self._engine
+        results = engine.run(checked, outputs)
+        if self._retired is not None and engine is self._engine:
+            self._retired = None
+        for index, dtype in request.types:
+            results[index] = results[index].astype(dtype, copy=False)
+        return results
+
+    def _rebind(self, name: str, value: Tensor) -> None:
+        array = np.array(weight_slot(self._graph, name)(value), order="C")
+        array.flags.writeable = False
+        with self._rebinding:
+            weights = {**self._graph.weights, name: Constant.of(array)}
+            graph = dataclasses.replace(self._graph, weights=weights)
+            engine = Engine(graph, threads=self._threads, algorithm=self._algorithm)
+            # Old plans hold what was folded and packed from the other weights. They stay until
+            # a new plan has taken that over.
+            if self._retired is None:
+                self._retired = self._engine
+            self._graph, self._engine = graph, engine
+
+
+class Weights(Mapping[str, Array]):
+    """A network's weights. Calls that are under way keep the values that they began with."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+
+    def __getitem__(self, name: str) -> Array:
+        return self._network.graph.weights[name].value.view()
+
+    def __setitem__(self, name: str, value: Tensor) -> None:
+        if name not in self:
+            raise KeyError(f"there is no weight named {name!r}{suggestion(name, self)}")
+        self._network._rebind(name, value)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._network.graph.weights)
+
+    def __len__(self) -> int:
+        return len(self._network.graph.weights)
+
+    def __repr__(self) -> str:
+        ports = (Port(name, array.dtype, array.shape) for name, array in self.items())
+        return f"<Weights {', '.join(map(describe, ports))}>"
+
+
+def _restore(graph: Graph, arrays: dict[str, Array], options: dict[str, Any]) -> Network:
+    for array in arrays.values():
+        array.flags.writeable = False
+    weights = {name: Constant.of(array) for name, array in arrays.items()}
+    return Network(dataclasses.replace(graph, weights=weights), **options)
