@@ -1,8 +1,8 @@
 """Run a task in the project's own virtual environment, which is set up as far as the task needs.
 
-python3 scripts/dev.py example [PHOTO]
+python3 scripts/dev.py example [PHOTO...]
 python3 scripts/dev.py test [pytest's arguments]
-python3 scripts/dev.py bench LAYER|SUITE...
+python3 scripts/dev.py bench model.onnx|NETWORK|LAYER|SUITE...
 python3 scripts/dev.py lint
 """
 
@@ -19,7 +19,7 @@ PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 
 # The extra that each task needs, and its commands. The last one takes any further arguments.
 TASKS = {
-    "example": ("examples", [["python", str(ROOT / "examples" / "photo_features.py")]]),
+    "example": ("examples", [["python", str(ROOT / "examples" / "classify.py")]]),
     "test": ("test", [["python", "-m", "pytest"]]),
     "bench": ("bench", [["python", "-m", "faltung", "bench"]]),
     "lint": ("dev", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]),
@@ -56,8 +56,8 @@ def main() -> None:
     set_up(extra)
     for command in commands:
         run(*command)
-    # A photo's path is relative to where the user is; the checkers need the project's folder.
-    run(*last, *arguments, folder=Path.cwd() if task == "example" else ROOT)
+    # A photo's or model's path is relative to the user's folder; the checkers need the project's.
+    run(*last, *arguments, folder=Path.cwd() if task in ("example", "bench") else ROOT)
 
 
 if __name__ == "__main__":

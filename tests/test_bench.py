@@ -68,10 +68,10 @@ def test_bad_notation_says_what_is_wrong(text, message):
 
 def test_suites_hold_the_distinct_layers_of_their_networks():
     # ResNet-50 has 23 distinct convolutions, of which 4 are 3x3 with stride 1.
-    assert len(SUITES["resnet50"]) == 19
-    assert len(SUITES["mobilenetv2"]) == 30
-    assert parse_workload("1x1024x14x14,k2048,1x1,s2") in SUITES["resnet50"]
-    assert parse_workload("1x576x14x14,3x3,s2,p1,g576") in SUITES["mobilenetv2"]
+    assert len(SUITES["resnet50-layers"]) == 19
+    assert len(SUITES["mobilenetv2-layers"]) == 30
+    assert parse_workload("1x1024x14x14,k2048,1x1,s2") in SUITES["resnet50-layers"]
+    assert parse_workload("1x576x14x14,3x3,s2,p1,g576") in SUITES["mobilenetv2-layers"]
 
 
 @pytest.mark.parametrize("workload", [CHAINED, AWKWARD], ids=format_workload)
@@ -92,7 +92,7 @@ def test_a_frame_is_the_timed_graph_with_fewer_copies(workload):
 def test_faltung_runs_the_same_chain_as_the_peers(layout, prepared):
     chain = Layer(CHAINED, copies=3)
     (expected,) = ReferenceEvaluator(chain.to_onnx()).run(None, {"x": chain.input()})
-    y = chain.to_faltung(replace(OPTIONS, layout=layout, prepared=prepared)).run()
+    (y,) = chain.to_faltung(replace(OPTIONS, layout=layout, prepared=prepared)).run()
     np.testing.assert_allclose(y, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
 
@@ -120,7 +120,7 @@ class Unreliable(Engine):
         if channels == 8:
             os._exit(3)
         runner = model.to_faltung(self.options)
-        return Runner(lambda: runner.run() * (1.01 if channels == 24 else 1))
+        return Runner(lambda: [runner.run()[0] * (1.01 if channels == 24 else 1)])
 
 
 def test_a_failing_peer_loses_only_the_layers_that_it_fails_on():

@@ -6,6 +6,7 @@ An engine is made in a process of its own, so each class imports its library onl
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import sys
 from abc import ABC, abstractmethod
@@ -17,6 +18,7 @@ from typing import ClassVar
 import numpy as np
 
 from faltung.bench.model import Array, Model, Options, Runner
+from faltung.bench.store import stored
 
 
 class Engine(ABC):
@@ -61,8 +63,9 @@ class PyTorch(Engine):
         torch.set_grad_enabled(False)
         layout = torch.channels_last if self.options.layout == "NHWC" else torch.contiguous_format
         module = model.to_torch(layout)
-        x = torch.from_numpy(model.input()).contiguous(memory_format=layout)
-        return Runner(lambda: module(x).numpy())
+        (given,) = model.inputs().values()
+        x = torch.from_numpy(given).contiguous(memory_format=layout)
+        return Runner(lambda: [module(x).numpy()])
 
 
 class OnnxRuntime(Engine):
@@ -83,10 +86,10 @@ class OnnxRuntime(Engine):
         settings = onnxruntime.SessionOptions()
         settings.use_per_session_threads = False
         session = onnxruntime.InferenceSession(
-            model.to_onnx().SerializeToString(), settings, providers=["CPUExecutionProvider"]
+            model.onnx_file(), settings, providers=["CPUExecutionProvider"]
         )
-        feeds = {session.get_inputs()[0].name: model.input()}
-        return Runner(lambda: session.run(None, feeds)[0])
+        feeds = model.inputs()
+        return Runner(lambda: session.run(None, feeds))
 
 
 class OpenVino(Engine):
@@ -109,10 +112,12 @@ class OpenVino(Engine):
             # Otherwise it caps the thread count at the number of physical cores.
             "ENABLE_HYPER_THREADING": True,
         }
-        network = self._core.read_model(model.to_onnx().SerializeToString())
+        network = self._core.read_model(model.onnx_file())
         request = self._core.compile_model(network, "CPU", settings).create_infer_request()
-        x = model.input()
-        return Runner(lambda: request.infer([x], share_inputs=True, share_outputs=True)[0])
+        feeds = model.inputs()
+        return Runner(
+            lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
+        )
 
 
 class Mnn(Engine):
@@ -122,26 +127,40 @@ class Mnn(Engine):
     def prepare(self, model: Model) -> Runner:
         import _tools  # The converter itself: the `mnnconvert` command also uploads a usage log.
         import MNN
+        import onnx
 
-        with TemporaryDirectory() as folder:
-            source, target = _save(model, folder), str(Path(folder, "model.mnn"))
-            _tools.mnnconvert(["", "-f", "ONNX", "--modelFile", source, "--MNNModel", target])
-            interpreter = MNN.Interpreter(target)
+        source = model.onnx_file()
+
+        def convert(folder: Path) -> None:
+            target = folder / "model.mnn"
+            _tools.mnnconvert(
+                ["", "-f", "ONNX", "--modelFile", str(source), "--MNNModel", str(target)]
+            )
+            if not target.exists():
+                raise RuntimeError("cannot convert the model")
+
+        folder = stored((source, self.title, self.version()), convert)
+        interpreter = MNN.Interpreter(str(folder / "model.mnn"))
         session = interpreter.createSession(
             {"backend": "CPU", "precision": "high", "numThread": self.options.threads}
         )
-        x = model.input()
-        first, last = interpreter.getSessionInput(session), interpreter.getSessionOutput(session)
         nchw = MNN.Tensor_DimensionType_Caffe
-        given = MNN.Tensor(x.shape, MNN.Halide_Type_Float, x, nchw)
-        taken = MNN.Tensor(last.getShape(), MNN.Halide_Type_Float, nchw)
+        feeds = model.inputs()
+        firsts = [interpreter.getSessionInput(session, name) for name in feeds]
+        given = [MNN.Tensor(x.shape, MNN.Halide_Type_Float, x, nchw) for x in feeds.values()]
+        names = [output.name for output in onnx.load(source).graph.output]
+        lasts = [interpreter.getSessionOutput(session, name) for name in names]
+        taken = [MNN.Tensor(last.getShape(), MNN.Halide_Type_Float, nchw) for last in lasts]
 
-        def run() -> Array:
-            first.copyFrom(given)
+        def run() -> list[Array]:
+            for first, tensor in zip(firsts, given, strict=True):
+                first.copyFrom(tensor)
             if status := interpreter.runSession(session):
                 raise RuntimeError(f"runSession returned {status}")
-            last.copyToHostTensor(taken)
-            return np.array(taken.getNumpyData())  # A copy: the view does not keep `taken` alive.
+            for last, tensor in zip(lasts, taken, strict=True):
+                last.copyToHostTensor(tensor)
+            # Copies: a view does not keep its tensor alive.
+            return [np.array(tensor.getNumpyData()) for tensor in taken]
 
         return Runner(run)
 
@@ -153,7 +172,7 @@ class Ncnn(Engine):
     def prepare(self, model: Model) -> Runner:
         import ncnn
 
-        x = model.input()
+        source, arrays = model.onnx_file(), list(model.inputs().values())
         net = ncnn.Net()
         net.opt.num_threads = self.options.threads
         net.opt.use_vulkan_compute = False
@@ -161,24 +180,31 @@ class Ncnn(Engine):
             setattr(net.opt, f"use_{option}", False)
         net.opt.use_bf16_packed = net.opt.use_bf16_storage = False
 
-        # The converter is run directly, because its Python wrapper imports PyTorch.
-        package = util.find_spec("pnnx")
-        converter = Path(str(package and package.origin)).with_name("pnnx")
-        with TemporaryDirectory() as folder:
-            command = [str(converter), _save(model, folder), f"inputshape={list(x.shape)}"]
-            subprocess.run([*command, "fp16=0"], cwd=folder, check=True)
-            stem = Path(folder, "model.ncnn")
-            if net.load_param(f"{stem}.param") or net.load_model(f"{stem}.bin"):
-                raise RuntimeError("cannot load the converted model")
+        def convert(folder: Path) -> None:
+            # The converter is run directly, because its Python wrapper imports PyTorch.
+            package = util.find_spec("pnnx")
+            converter = Path(str(package and package.origin)).with_name("pnnx")
+            shapes = ",".join(str(list(x.shape)) for x in arrays)
+            targets = f"ncnnparam={folder / 'model.param'}", f"ncnnbin={folder / 'model.bin'}"
+            with TemporaryDirectory() as scratch:  # It leaves more files beside its input.
+                copy = shutil.copy(source, scratch)
+                command = [str(converter), copy, f"inputshape={shapes}", "fp16=0", *targets]
+                subprocess.run(command, cwd=scratch, check=True)
 
-        def run() -> Array:
+        stem = stored((source, self.title, metadata.version("pnnx")), convert) / "model"
+        if net.load_param(f"{stem}.param") or net.load_model(f"{stem}.bin"):
+            raise RuntimeError("cannot load the converted model")
+        names = [f"out{index}" for index in range(len(net.output_names()))]
+
+        def run() -> list[Array]:
             with net.create_extractor() as extractor:
-                given = ncnn.Mat(x, batch_index=0).clone()
-                extractor.input("in0", given)
-                status, y = extractor.extract("out0")
-            if status:
+                given = [ncnn.Mat(x, batch_index=0).clone() for x in arrays]
+                for index, matrix in enumerate(given):
+                    extractor.input(f"in{index}", matrix)
+                taken = [extractor.extract(name) for name in names]
+            if status := min(status for status, _ in taken):
                 raise RuntimeError(f"extract returned {status}")
-            return np.asarray(y.numpy(batch_index=0))
+            return [np.asarray(y.numpy(batch_index=0)) for _, y in taken]
 
         return Runner(run)
 
@@ -195,9 +221,3 @@ PEERS: dict[str, type[Engine]] = {
 def installed_peers() -> dict[str, str]:
     """The version of each peer that is installed, by its key in `PEERS`."""
     return {name: version for name, peer in PEERS.items() if (version := peer.version())}
-
-
-def _save(model: Model, folder: str) -> str:
-    path = Path(folder, "model.onnx")
-    path.write_bytes(model.to_onnx().SerializeToString())
-    return str(path)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,8 +44,8 @@ def measure_latency(workload: Workload, options: Options, time_limit: float) -> 
     with tempfile.TemporaryDirectory(prefix="faltung-") as cache:
         runs = []
         for _ in range(2):
-            with Worker(time_limit) as worker:
-                runs.append(worker.call(_first_calls, workload, options, cache))
+            with Worker(time_limit, {"FALTUNG_CACHE_DIR": cache}) as worker:
+                runs.append(worker.call(_first_calls, workload, options))
     empty, filled = runs
     return replace(empty, cached=filled.cached, loading=filled.loading)
 
@@ -57,9 +57,15 @@ def measure_overhead(options: Options) -> float:
     return min(timeit.repeat(lambda: conv(x), number=calls, repeat=7)) / calls
 
 
-def _first_calls(workload: Workload, options: Options, cache: str) -> Latency:
+def resize_cost(call: Callable[[], object]) -> tuple[float, int]:
+    """The seconds that a first call takes beyond later ones, and the kernels that it compiles."""
+    before = compiler.statistics.compiled
+    first, *later = timeit.repeat(call, number=1, repeat=10)
+    return first - min(later), compiler.statistics.compiled - before
+
+
+def _first_calls(workload: Workload, options: Options) -> Latency:
     """Runs in a new process. The first call counts as both cold and cached: the caller knows."""
-    os.environ["FALTUNG_CACHE_DIR"] = cache
     parameters = random_parameters(workload, seed=0)
     x = np.ones(workload.input_shape, np.float32)
     larger = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
@@ -68,8 +74,6 @@ def _first_calls(workload: Workload, options: Options, cache: str) -> Latency:
     conv = Conv2d(*parameters, **conv_arguments(workload, options))
     conv(x)
     first = time.perf_counter() - start
-    before = replace(compiler.statistics)
+    loading = compiler.statistics.seconds
     steady = min(timeit.repeat(lambda: conv(x), number=1, repeat=10))
-    resized, *later = timeit.repeat(lambda: conv(larger), number=1, repeat=10)
-    kernels = compiler.statistics.compiled - before.compiled
-    return Latency(first, first, before.seconds, steady, resized - min(later), kernels)
+    return Latency(first, first, loading, steady, *resize_cost(lambda: conv(larger)))

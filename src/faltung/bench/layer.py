@@ -18,6 +18,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -27,6 +28,7 @@ from onnx import helper, numpy_helper
 
 from faltung import reference
 from faltung.bench.model import Array, Options, Runner, TorchModule
+from faltung.bench.store import stored_model
 from faltung.conv import Conv2d, conv2d
 from faltung.workload import Axis, Workload
 
@@ -63,10 +65,13 @@ class Layer:
             (batch, channels, height, width), np.float32
         )
 
-    def expected(self) -> NDArray[np.float64]:
+    def inputs(self) -> dict[str, Array]:
+        return {"x": self.input()}
+
+    def expected(self) -> list[NDArray[np.float64]]:
         ((weights, bias),) = self._parameters()
         x, weights = (a.transpose(_order("NCHW", "NHWC")) for a in (self.input(), weights))
-        return reference.conv2d(self.workload, x, weights, bias).transpose(_order("NHWC", "NCHW"))
+        return [reference.conv2d(self.workload, x, weights, bias).transpose(_order("NHWC", "NCHW"))]
 
     def to_faltung(self, options: Options) -> Runner:
         x = np.ascontiguousarray(self.input().transpose(_order("NCHW", options.layout)))
@@ -77,7 +82,7 @@ class Layer:
         if not options.prepared:
             steps = [partial(conv2d, w=w, bias=b, **arguments) for w, b in self._parameters()]
         return Runner(
-            lambda: self._apply(steps, x).transpose(to_nchw),
+            lambda: [self._apply(steps, x).transpose(to_nchw)],
             lambda: _algorithm(layers[0].explain(x.shape)),
         )
 
@@ -106,6 +111,9 @@ class Layer:
             for w, b in self._parameters()
         ]
         return partial(self._apply, steps)
+
+    def onnx_file(self) -> Path:
+        return stored_model(self.to_onnx())
 
     def to_onnx(self) -> onnx.ModelProto:
         workload, graph = self.workload, _Graph()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    import onnx
     import torch
 
 Array = NDArray[np.float32]
@@ -29,27 +29,27 @@ class Options:
 
 @dataclass(frozen=True)
 class Runner:
-    """A model that is ready to run. The result of `run` has NCHW axes, with any strides."""
+    """A model that is ready to run. `run` gives its outputs as in ONNX, with any strides."""
 
-    run: Callable[[], Array]
+    run: Callable[[], Sequence[Array]]
     # Asked only after the first run, because explaining a layer compiles it.
     algorithm: Callable[[], str | None] = lambda: None
 
 
 class Model(Hashable, Protocol):
-    """A recipe for a network with one input and one output.
+    """A recipe for a network and its inputs.
 
     It is pickled to each engine's process, so it holds seeds or paths rather than arrays.
     """
 
-    def input(self) -> Array:
-        """The input, contiguous in NCHW order."""
+    def inputs(self) -> dict[str, Array]:
+        """The inputs by name, contiguous."""
 
-    def expected(self) -> NDArray[np.float64]:
-        """The right output, in NCHW order."""
+    def expected(self) -> Sequence[NDArray[Any]]:
+        """The right outputs."""
 
-    def to_onnx(self) -> onnx.ModelProto:
-        """The network as an ONNX model of fixed sizes."""
+    def onnx_file(self) -> Path:
+        """The network as a file in the store, with fixed sizes."""
 
     def to_torch(self, memory_format: torch.memory_format) -> TorchModule:
         """The network for PyTorch, with its weights in the given format."""

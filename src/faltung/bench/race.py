@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +22,9 @@ from faltung.cpu.jit import compiler
 
 # Long enough for the previous engine's idle threads to stop spinning.
 REST_SECONDS = 0.25
-# A turn on a task lasts this long, and at least this many runs after one to warm the caches.
-_TURN_SECONDS = 0.03
+# What marks a fault where nothing is promised. MNN's largest Winograd tiles come close to 1e-3.
+_LOOSE_TOLERANCE = 5e-3
+# A turn on a task has at least this many runs, after one to warm the caches.
 _TURN_RUNS = 2
 # Threads that wake from rest can share a core until the system spreads them, so the first task of a
 # round runs this long before it is timed.
@@ -39,6 +41,11 @@ class Task:
     timed: Model
     frame: Model | None = None
     copies: int = 1
+    tolerance: float = 3e-5
+    """Faltung's promise for its own choice of algorithm."""
+    turn_seconds: float = 0.03
+    absent: tuple[type[Engine], ...] = ()
+    """Engines that have no way to be given this task."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +61,10 @@ class Entrant:
         """Whether the engine is Faltung."""
         return self.engine is Faltung
 
-    @property
-    def tolerance(self) -> float:
-        """Faltung's promise for its own choice of algorithm; otherwise what marks a fault."""
-        # MNN's largest Winograd tiles come close to 1e-3 on ordinary data.
-        return 3e-5 if self.ours and self.options.algorithm == "auto" else 5e-3
+    def tolerance(self, task: Task) -> float:
+        """The largest error that counts as a right answer."""
+        promised = self.ours and self.options.algorithm == "auto"
+        return task.tolerance if promised else _LOOSE_TOLERANCE
 
 
 @dataclass
@@ -86,7 +92,7 @@ def race(
     """Give each task's results by entrant, calling `advance` once a task, entrant and pass.
 
     There is one pass to check and prepare, then one for each round. A time is the median of the
-    best round. Raises ValueError if the first entrant can do none of the tasks.
+    best round. The others do not start if the first entrant can do none of the tasks.
     """
     results = [{entrant.name: Result() for entrant in entrants} for _ in tasks]
     expected = [task.checked.expected() for task in tasks]
@@ -95,7 +101,7 @@ def race(
         worker, warm_up = workers[entrant], _WAKE_SECONDS
         for task, row, answer in zip(tasks, results, expected, strict=True):
             result = row[entrant.name]
-            if result.failure or abandoned:
+            if result.failure or abandoned or entrant.engine in task.absent:
                 advance()
                 continue
             try:
@@ -104,7 +110,7 @@ def race(
                     warm_up = 0
                 else:
                     y, result = worker.call(_prepare, entrant, task)
-                    row[entrant.name] = _judge(result, y, answer, entrant.tolerance)
+                    row[entrant.name] = _judge(result, y, answer, entrant.tolerance(task))
             except WorkerError as error:
                 result.failure = str(error)
             advance()
@@ -116,8 +122,8 @@ def race(
         for entrant in entrants:
             if entrant.ours:
                 take_turn(entrant)
-        if all(failures := [row[entrants[0].name].failure for row in results]):
-            raise ValueError(f"{tasks[0].name}: {failures[0]}")
+        if all(row[entrants[0].name].failure for row in results):
+            return results
         try:
             # The last peers have converters to run, so they start first.
             list(pool.map(take_turn, [entrant for entrant in entrants[::-1] if not entrant.ours]))
@@ -135,20 +141,30 @@ def race(
     return results
 
 
-def _judge(result: Result, y: Array, expected: NDArray[np.float64], tolerance: float) -> Result:
-    if y.shape != expected.shape:
-        result.failure = f"wrong answer: shape {y.shape} instead of {expected.shape}"
-    elif not np.isfinite(y).all():
+def _judge(
+    result: Result, outputs: Sequence[Array], expected: Sequence[NDArray[Any]], tolerance: float
+) -> Result:
+    shapes, right = ([np.shape(y) for y in arrays] for arrays in (outputs, expected))
+    if shapes != right:
+        result.failure = f"wrong answer: shapes {shapes} instead of {right}"
+    elif not all(np.isfinite(y).all() for y in expected):
+        result.failure = "the right answer is not finite on this input, so it cannot be checked"
+    elif not all(np.isfinite(y).all() for y in outputs):
         result.failure = "wrong answer: not finite"
     else:
-        result.error = float(np.abs(y - expected).max() / np.abs(expected).max())
+        result.error = max(map(_error, outputs, expected))
         if result.error > tolerance:
             result.failure = f"wrong answer: error {result.error:.1e} is above {tolerance:.0e}"
     return result
 
 
+def _error(y: Array, expected: NDArray[Any]) -> float:
+    right = np.asarray(expected, np.float64)
+    return float(np.abs(y - right).max(initial=0) / (np.abs(right).max(initial=0) or 1))
+
+
 def _conclude(result: Result, copies: int) -> None:
-    if result.failure:
+    if result.failure or not result.rounds:
         return
     timed, frame = map(min, zip(*result.rounds, strict=True))
     if timed > frame:
@@ -167,27 +183,26 @@ def _engine(entrant: Entrant) -> Engine:
 
 @cache
 def _runner(entrant: Entrant, model: Model) -> Runner:
-    runner = _engine(entrant).prepare(model)
-    for _ in range(3):  # ONNX Runtime traces its first run and allocates its arena in the second.
-        runner.run()
-    return runner
+    return _engine(entrant).prepare(model)
 
 
-def _prepare(entrant: Entrant, task: Task) -> tuple[Array, Result]:
-    engine, compiled = _engine(entrant), compiler.statistics.compiled
-    runner = engine.prepare(task.checked)
+def _prepare(entrant: Entrant, task: Task) -> tuple[list[Array], Result]:
+    compiled = compiler.statistics.compiled
+    kept = task.checked == task.timed
+    runner = _runner(entrant, task.timed) if kept else _engine(entrant).prepare(task.checked)
     start = time.perf_counter()
-    y = runner.run()
+    outputs = runner.run()
     seconds = time.perf_counter() - start
+    outputs = [np.array(y) for y in outputs]  # Some engines reuse their buffers.
     result = Result(
         algorithm=runner.algorithm(),
         first_call_seconds=seconds,
         kernels_compiled=compiler.statistics.compiled - compiled,
     )
-    for model in (task.timed, task.frame):
-        if model:
-            _runner(entrant, model)
-    return np.array(y), result
+    for model in filter(None, (task.timed, task.frame)):
+        for _ in range(3):  # ONNX Runtime traces its first run and makes its arena in the second.
+            _runner(entrant, model).run()
+    return outputs, result
 
 
 def _time(entrant: Entrant, task: Task, warm_up: float) -> tuple[float, float]:
@@ -199,7 +214,7 @@ def _time(entrant: Entrant, task: Task, warm_up: float) -> tuple[float, float]:
         run()
     timed: list[float] = []
     frame: list[float] = []
-    deadline = time.perf_counter() + _TURN_SECONDS
+    deadline = time.perf_counter() + task.turn_seconds
     while len(timed) < _TURN_RUNS or time.perf_counter() < deadline:
         # They alternate, so that the frame finds the caches as cold as it does inside the model.
         for function, samples in ((run_frame, frame), (run, timed)):

@@ -9,14 +9,18 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from faltung.cpu.jit import cache
+
+if TYPE_CHECKING:
+    import onnx
 
 MAX_BYTES = 4 << 30
 
 
 def stored(key: object, fill: Callable[[Path], object]) -> Path:
-    """The folder that `fill` once wrote for a key with this `repr`. It appears whole or not at all."""
+    """The folder that `fill` wrote for a key with this `repr`. It appears whole or not at all."""
     root = cache.directory().resolve().with_name("models")
     folder = root / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.entry"
     if not folder.is_dir():
@@ -29,6 +33,12 @@ def stored(key: object, fill: Callable[[Path], object]) -> Path:
                 Path(partial).rename(folder)
     os.utime(folder)
     return folder
+
+
+def stored_model(model: onnx.ModelProto) -> Path:
+    """The model as a file, whose path is the same whenever its content is."""
+    data, name = model.SerializeToString(), "model.onnx"
+    return stored(hashlib.sha256(data).digest(), lambda to: (to / name).write_bytes(data)) / name
 
 
 def _make_room(root: Path) -> None:

@@ -1,4 +1,4 @@
-"""Named lists of layers."""
+"""Named lists of layers and of networks."""
 
 from __future__ import annotations
 
@@ -48,6 +48,27 @@ def _parse(*layers: str) -> tuple[Workload, ...]:
     return tuple(map(parse_workload, layers))
 
 
+NETWORK_SUITES = {
+    "networks": (
+        "vgg16",
+        "unet",
+        "upscaler",
+        "resnet18",
+        "resnet50",
+        "mobilenetv2",
+        "ppocr_det",
+        "ppocr_rec",
+    ),
+    "more-networks": (
+        "efficientnet_b0",
+        "convnext_atto",
+        "resnet34",
+        "vgg11",
+        "csp",
+        "unet_bilinear",
+    ),
+}
+
 SUITES: dict[str, tuple[Workload, ...]] = {
     "3x3": _parse(
         "1x32x256x256,3x3,p1",
@@ -63,8 +84,8 @@ SUITES: dict[str, tuple[Workload, ...]] = {
         "1x256x28x28,k512,3x3,p1",
         "1x512x20x20,3x3,p1",
     ),
-    "resnet50": tuple(dict.fromkeys(_resnet50())),
-    "mobilenetv2": tuple(dict.fromkeys(_mobilenetv2())),
+    "resnet50-layers": tuple(dict.fromkeys(_resnet50())),
+    "mobilenetv2-layers": tuple(dict.fromkeys(_mobilenetv2())),
     "layouts": _parse(
         "1x64x112x112,3x3,p1",
         "1x128x56x56,3x3,p1",

@@ -6,16 +6,18 @@ import multiprocessing
 import os
 import signal
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import ParamSpec, Self, TypeVar, cast
+
+from faltung.cpu.jit import cache
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-class WorkerError(RuntimeError):
+class WorkerError(ChildProcessError):
     """A call raised, crashed or ran out of time. The message is one line."""
 
 
@@ -25,8 +27,10 @@ class Worker:
     Its output is discarded, and its temporary files are removed however it ends.
     """
 
-    def __init__(self, time_limit: float) -> None:
+    def __init__(self, time_limit: float, environment: Mapping[str, str] | None = None) -> None:
         self.time_limit = time_limit
+        self._environment = {"FALTUNG_CACHE_DIR": str(cache.directory().parent.absolute())}
+        self._environment |= environment or {}
         self._child: tuple[BaseProcess, Connection, tempfile.TemporaryDirectory[str]] | None = None
 
     def __enter__(self) -> Self:
@@ -40,13 +44,14 @@ class Worker:
         process, pipe, _ = self._child or self._start()
         try:
             pipe.send((function, args, kwargs))
-            if not pipe.poll(self.time_limit):
-                self._stop()
-                raise WorkerError(f"no answer within {self.time_limit:g} s")
-            failure, result = pipe.recv()
+            answer = pipe.recv() if pipe.poll(self.time_limit) else None
         except (EOFError, OSError):
             self._stop()
             raise WorkerError(f"crashed with exit code {process.exitcode}") from None
+        if answer is None:
+            self._stop()
+            raise WorkerError(f"no answer within {self.time_limit:g} s")
+        failure, result = answer
         if failure:
             raise WorkerError(failure)
         return cast(_T, result)
@@ -55,7 +60,8 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         folder = tempfile.TemporaryDirectory(prefix="faltung-", ignore_cleanup_errors=True)
-        process = context.Process(target=_serve, args=(theirs, folder.name), daemon=True)
+        arguments = theirs, folder.name, self._environment
+        process = context.Process(target=_serve, args=arguments, daemon=True)
         process.start()
         theirs.close()
         self._child = process, ours, folder
@@ -71,7 +77,8 @@ class Worker:
             folder.cleanup()
 
 
-def _serve(pipe: Connection, folder: str) -> None:
+def _serve(pipe: Connection, folder: str, environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C by killing us.
     tempfile.tempdir = folder
     os.chdir(folder)  # Converters leave files in the working directory.

@@ -4,54 +4,74 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from faltung.bench import contest, latency
+from faltung.bench import contest, latency, networks
 from faltung.bench.engines import PEERS, installed_peers
 from faltung.bench.model import Options
+from faltung.bench.network import network_task
+from faltung.bench.network_latency import measure_network
 from faltung.bench.race import Task, race
-from faltung.bench.suites import SUITES
+from faltung.bench.suites import NETWORK_SUITES, SUITES
+from faltung.cli.bench_tables import show_latency, show_network_latency, show_race
 from faltung.cli.info import describe_setup
-from faltung.cli.output import JsonFlag, complain, print_json, print_table, progress
+from faltung.cli.options import Algorithm, JsonFlag, sizes
+from faltung.cli.output import Report, complain, print_json, progress
 from faltung.cpu import peak
 from faltung.notation import EXAMPLE, format_workload, parse_workload
 from faltung.workload import Workload
 
-Report = dict[str, Any]
-
+_TARGETS = (
+    f"a layer such as {EXAMPLE}, an ONNX file, a network ({', '.join(networks.NETWORKS)}) "
+    f"or a suite ({', '.join([*NETWORK_SUITES, *SUITES])})"
+)
+# Every engine holds all the networks of a race in memory, at several times their files' size.
+_NETWORKS_A_RACE = 4
 # These suites also say what is measured, on their own layers or on any others that are named.
 _MODES = ("layouts", "oneshot", "latency")
 
 
 def bench(
-    targets: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="LAYER|SUITE...",
-            help=f"Layers such as {EXAMPLE}, or suites: {', '.join(SUITES)}.",
-        ),
-    ],
+    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help=f"Each is {_TARGETS}.")],
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NxCxHxW", help="A network's input shape. Repeat for more inputs."),
+    ] = None,
     peers: Annotated[
         str, typer.Option(help=f"all (that are installed), none, or some of {','.join(PEERS)}.")
     ] = "all",
     threads: Annotated[int | None, typer.Option(min=1, help="For every engine.")] = None,
-    algorithm: Annotated[str, typer.Option(help="As in conv2d.")] = "auto",
+    algorithm: Algorithm = "auto",
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each engine takes.")] = 3,
     timeout: Annotated[
-        int, typer.Option(min=1, max=86400, help="Seconds before an engine is given up on a layer.")
+        int, typer.Option(min=1, max=86400, help="Seconds before an engine is given up on a task.")
     ] = 60,
     as_json: JsonFlag = False,
 ) -> None:
     """Check Faltung's answers, and time it beside the other engines that are installed."""
-    mode, workloads = _select(targets)
+    mode, workloads, models = _select(targets)
+    shapes = [sizes(text, "--shape") for text in shape or ()]
+    if shapes and not models:
+        raise ValueError("--shape is for networks: a layer's notation holds its shape")
     tasks = [contest.layer_task(workload) for workload in workloads]
     chosen = _choose_peers(peers)
     setup = describe_setup(threads)
     options = Options(setup["threads"], algorithm)
-    if mode == "latency":
-        report, show = _latency(workloads, options, timeout), _show_latency
+    if mode == "latency" and models:
+        measured = []
+        with progress("Timing first answers", len(models)) as step:
+            for model in models:
+                measured.append(
+                    measure_network(model, shapes, options, timeout, ncnn="ncnn" in chosen)
+                )
+                step()
+        report: Report = {"networks": list(map(asdict, measured))}
+        show = show_network_latency
+    elif mode == "latency":
+        report, show = _latency(workloads, options, timeout), show_latency
     else:
         if mode == "layouts":
             match = contest.between_layouts(options)
@@ -59,7 +79,9 @@ def bench(
             match = contest.one_shot(options, chosen)
         else:
             match = contest.against_peers(options, chosen)
-        report, show = _race(tasks, match, rounds, timeout), _show_race
+        tasks += [network_task(model, shapes) for model in models]
+        kind = "network" if models else "layer"
+        report, show = _race(kind, tasks, match, rounds, timeout), show_race
 
     failures = report.get("failures", [])
     if as_json:
@@ -68,26 +90,34 @@ def bench(
         typer.echo(f"{setup['cpu']}, {setup['isa']}, threads: {setup['threads']}")
         show(report)
     for failure in failures:
-        complain(f"{failure['engine']} on {failure['layer']}: {failure['reason']}")
+        complain(f"{failure['engine']} on {failure['task']}: {failure['reason']}")
     if any(failure["ours"] for failure in failures):
         raise typer.Exit(1)
 
 
-def _select(targets: Sequence[str]) -> tuple[str | None, list[Workload]]:
+def _select(targets: Sequence[str]) -> tuple[str | None, list[Workload], list[str]]:
+    """The measurement that is asked for, and either layers or networks."""
     modes = {target for target in targets if target in _MODES}
     if len(modes) > 1:
         raise ValueError(f"{' and '.join(sorted(modes))} measure different things: choose one")
     workloads: list[Workload] = []
+    models: list[str] = []
     for target in [target for target in targets if target not in modes] or modes:
         if target in SUITES:
             workloads += SUITES[target]
+        elif target in NETWORK_SUITES:
+            models += NETWORK_SUITES[target]
+        elif (
+            networks.is_named(target) or target.lower().endswith(".onnx") or Path(target).is_file()
+        ):
+            models.append(target)
         elif target[:1].isdigit():
             workloads.append(parse_workload(target))
         else:
-            raise ValueError(
-                f"{target!r} is neither a layer such as {EXAMPLE} nor one of {', '.join(SUITES)}"
-            )
-    return next(iter(modes), None), list(dict.fromkeys(workloads))
+            raise ValueError(f"{target!r} is not {_TARGETS}")
+    if models and (workloads or modes - {"latency"}):
+        raise ValueError("networks and layers are measured differently: choose one kind")
+    return next(iter(modes), None), list(dict.fromkeys(workloads)), list(dict.fromkeys(models))
 
 
 def _choose_peers(text: str) -> list[str]:
@@ -104,17 +134,24 @@ def _choose_peers(text: str) -> list[str]:
     return names
 
 
-def _race(tasks: Sequence[Task], match: contest.Contest, rounds: int, timeout: int) -> Report:
+def _race(
+    kind: str, tasks: Sequence[Task], match: contest.Contest, rounds: int, timeout: int
+) -> Report:
+    results, group = [], _NETWORKS_A_RACE if kind == "network" else len(tasks)
     with progress("Checking and timing", len(tasks) * len(match.entrants) * (1 + rounds)) as step:
-        results = race(tasks, match.entrants, rounds=rounds, time_limit=timeout, advance=step)
+        for start in range(0, len(tasks), group):
+            some = tasks[start : start + group]
+            results += race(some, match.entrants, rounds=rounds, time_limit=timeout, advance=step)
     first = match.entrants[0]
+    if all(reasons := [row[first.name].failure for row in results]):
+        raise ValueError(f"{tasks[0].name}: {reasons[0]}")
     fma_peak = peak.measure(first.options.threads)
-    layers: list[Report] = []
+    rows: list[Report] = []
     for task, row in zip(tasks, results, strict=True):
         seconds = row[first.name].seconds
-        layers.append(
+        rows.append(
             {
-                "layer": task.name,
+                kind: task.name,
                 "flops": task.flops,
                 "share_of_peak": seconds and task.flops / seconds / fma_peak,
                 "engines": {name: asdict(result) for name, result in row.items()},
@@ -123,49 +160,17 @@ def _race(tasks: Sequence[Task], match: contest.Contest, rounds: int, timeout: i
         )
     return {
         "peak_flops_per_second": fma_peak,
-        "layers": layers,
+        f"{kind}s": rows,
         "geometric_means": {
             ratio.name: contest.geometric_mean(map(ratio.of, results)) for ratio in match.ratios
         },
         "failures": [
-            {"layer": task.name, "engine": entrant.name, "ours": entrant.ours, "reason": reason}
+            {"task": task.name, "engine": entrant.name, "ours": entrant.ours, "reason": reason}
             for task, row in zip(tasks, results, strict=True)
             for entrant in match.entrants
             if (reason := row[entrant.name].failure)
         ],
     }
-
-
-def _show_race(report: Report) -> None:
-    means, engines = report["geometric_means"], list(report["layers"][0]["engines"])
-    headings = ["layer", "algorithm", "first call\nms", "error", "of\npeak"]
-    headings += [f"{name}\nms" for name in engines]
-    rows = []
-    for layer in report["layers"]:
-        ours = layer["engines"][engines[0]]
-        rows.append(
-            [
-                layer["layer"],
-                ours["algorithm"] or "-",
-                _cell(ours["first_call_seconds"], "{:.0f}", 1e3)
-                + ("*" if ours["kernels_compiled"] else " "),
-                _cell(ours["error"], "{:.1e}"),
-                _cell(layer["share_of_peak"], "{:.0%}"),
-                *(_cell(result["seconds"], "{:.3f}", 1e3) for result in layer["engines"].values()),
-                *(_cell(ratio, "{:.2f}x") for ratio in layer["ratios"].values()),
-            ]
-        )
-    if means and len(rows) > 1:
-        blanks = [""] * (len(headings) - 1)
-        rows.append(["geometric mean", *blanks, *(_cell(m, "{:.2f}x") for m in means.values())])
-    errors = ([layer["engines"][name]["error"] for layer in report["layers"]] for name in engines)
-    worst = (max((e for e in column if e is not None), default=None) for column in errors)
-    rows.append(["largest error", "", "", "", "", *(_cell(error, "{:.1e}") for error in worst)])
-    print_table(rows, headings + [name.replace(" ", "\n") for name in means], text_columns=2)
-    typer.echo(
-        f"FMA peak: {report['peak_flops_per_second'] / 1e9:.0f} GFLOP/s; its share counts the "
-        "operations of direct convolution. * Compiled kernels."
-    )
 
 
 def _latency(workloads: Sequence[Workload], options: Options, timeout: int) -> Report:
@@ -176,28 +181,3 @@ def _latency(workloads: Sequence[Workload], options: Options, timeout: int) -> R
             layers.append({"layer": format_workload(workload), **asdict(measured)})
             step()
     return {"layers": layers, "overhead_seconds": latency.measure_overhead(options)}
-
-
-def _show_latency(report: Report) -> None:
-    columns = {
-        "cold": "first call,\ncold ms",
-        "cached": "first call,\ncached ms",
-        "loading": "of which\nloading ms",
-        "steady": "later\ncall ms",
-        "new_size": "new size,\nextra ms",
-    }
-    rows = [
-        [
-            layer["layer"],
-            *(_cell(layer[key], "{:.2f}", 1e3) for key in columns),
-            str(layer["new_size_kernels"]),
-        ]
-        for layer in report["layers"]
-    ]
-    print_table(rows, ["layer", *columns.values(), "new size,\nkernels"])
-    microseconds = report["overhead_seconds"] * 1e6
-    typer.echo(f"A prepared call on {format_workload(latency.TINY)}: {microseconds:.1f} µs")
-
-
-def _cell(value: float | None, form: str, scale: float = 1) -> str:
-    return "-" if value is None else form.format(value * scale)

@@ -9,7 +9,8 @@ import llvmlite.binding as llvm
 
 import faltung
 from faltung.bench.engines import installed_peers
-from faltung.cli.output import JsonFlag, print_json, print_table
+from faltung.cli.options import JsonFlag
+from faltung.cli.output import print_json, print_table
 from faltung.cpu import machine
 from faltung.cpu.jit import cache, target
 

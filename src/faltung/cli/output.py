@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Any
 
 import typer
 from rich import box
@@ -13,12 +14,16 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Report = dict[str, Any]
+
+MISTAKES = (ValueError, TypeError, MemoryError, OSError)
+"""What the library raises for bad input, which a command reports without a traceback."""
 
 
 def complain(message: str) -> None:
     """Print a message as one line on standard error."""
-    typer.echo(f"faltung: {' '.join(message.split())}", err=True)
+    # Unlike typer.echo, this goes through the progress bar's redirection.
+    sys.stderr.write(f"faltung: {typer.format_filename(' '.join(message.split()))}\n")
 
 
 def print_json(report: object) -> None:

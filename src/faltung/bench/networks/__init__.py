@@ -5,6 +5,7 @@ Only making a file that is not yet in the cache imports PyTorch.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -52,6 +53,11 @@ NETWORKS = {
 }
 
 
+def is_named(target: str) -> bool:
+    """Whether this is a network's name, with or without a variant, rather than a file's."""
+    return target.partition(":")[0] in NETWORKS
+
+
 def describe(name: str) -> Entry:
     """The entry for `NAME` or `NAME:trained`. Only the latter has a repository."""
     base = name.removesuffix(":trained")
@@ -70,11 +76,13 @@ def onnx_file(name: str, shape: Shape | None = None, *, dynamic: bool = False) -
     """The network as a file in the cache, for one input shape or for any batch and image size."""
     entry = describe(name)
     size = shape or entry.shape
+    if len(size) != 4 or size[1] != 3:
+        raise ValueError(f"{name} takes inputs of shape Nx3xHxW, not {size}")
 
     def fill(folder: Path) -> None:
         if entry.packaged:
             model = onnx.load(_packaged_file(name, entry.packaged))
-            onnx.save(model if dynamic else with_input_shape(model, size), folder / "model.onnx")
+            onnx.save(model if dynamic else with_input_shapes(model, [size]), folder / "model.onnx")
         else:
             from faltung.bench.networks.modules import export
 
@@ -84,12 +92,15 @@ def onnx_file(name: str, shape: Shape | None = None, *, dynamic: bool = False) -
     return stored((name, dynamic or size, sources), fill) / "model.onnx"
 
 
-def with_input_shape(model: onnx.ModelProto, shape: Shape) -> onnx.ModelProto:
-    """The model with its first input fixed to a shape, and the other shapes inferred from that."""
+def with_input_shapes(model: onnx.ModelProto, shapes: Sequence[Shape]) -> onnx.ModelProto:
+    """The model with its inputs fixed to these shapes, and the other shapes inferred from them."""
     weights = {weight.name for weight in model.graph.initializer}
-    first = next(value for value in model.graph.input if value.name not in weights)
-    for dimension, size in zip(first.type.tensor_type.shape.dim, shape, strict=True):
-        dimension.dim_value = size
+    inputs = [value for value in model.graph.input if value.name not in weights]
+    for value, shape in zip(inputs, shapes, strict=True):
+        tensor = value.type.tensor_type
+        if tensor.HasField("shape") and (rank := len(tensor.shape.dim)) != len(shape):
+            raise ValueError(f"the input {value.name!r} has {rank} axes, not {len(shape)}")
+        value.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, shape))
     del model.graph.value_info[:]
     for output in model.graph.output:
         for dimension in output.type.tensor_type.shape.dim:
@@ -119,9 +130,10 @@ def sample(name: str, shape: Shape | None = None) -> Array:
     return np.ascontiguousarray(((x - mean) / deviation).transpose(0, 3, 1, 2), np.float32)
 
 
-def noise(shape: Shape) -> Array:
-    """Seeded, normally distributed data."""
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
+def noise(shape: Shape, dtype: str = "float32") -> Array:
+    """Seeded data: normally distributed floats, or integers that are 0 or 1."""
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    return np.asarray(x if np.dtype(dtype).kind == "f" else x > 0, dtype)
 
 
 def _packaged_file(name: str, file: str) -> str:

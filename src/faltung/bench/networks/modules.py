@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +41,16 @@ def module(name: str) -> nn.Module:
         else:
             _randomise(network)
     return network.eval()
+
+
+def fold_batch_norms(network: nn.Module) -> nn.Module:
+    """Merge each batch norm into the convolution before it, in place, as exporters do."""
+    for parent in list(network.modules()):
+        for (name, layer), (next_name, norm) in pairwise(list(parent.named_children())):
+            if isinstance(layer, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                parent.add_module(name, nn.utils.fuse_conv_bn_eval(layer, norm))
+                parent.add_module(next_name, nn.Identity())
+    return network
 
 
 def export(name: str, shape: Shape, *, dynamic: bool) -> bytes:
