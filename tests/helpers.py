@@ -6,11 +6,13 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from faltung import reference
 from faltung.conv.geometry import Geometry
+from faltung.cpu import bands, machine
 
 EXACT = ("direct", "im2col")
 TILES = ("winograd2", "winograd4", "winograd6")
@@ -33,14 +35,24 @@ def stored_as(array, order, axes="NCHW"):
     return np.ascontiguousarray(array.transpose(forward)).transpose(np.argsort(forward))
 
 
+def _in_nchw(operation, workload, x, w, bias, residual=None, **epilogue):
+    x, w, residual = (a if a is None else a.transpose(0, 2, 3, 1) for a in (x, w, residual))
+    return operation(workload, x, w, bias, residual=residual, **epilogue).transpose(0, 3, 1, 2)
+
+
 def expected(x, w, bias=None, *, stride=1, padding=0, dilation=1, groups=1, **epilogue):
     """What the NumPy reference gives for the arguments of `conv2d`."""
     geometry = Geometry.parse(stride, padding, dilation, groups, "NCHW", "OIHW")
-    if epilogue.get("residual") is not None:
-        epilogue["residual"] = epilogue["residual"].transpose(0, 2, 3, 1)
-    operands = x.transpose(0, 2, 3, 1), w.transpose(0, 2, 3, 1), bias
-    y = reference.conv2d(geometry.workload(x.shape, w.shape), *operands, **epilogue)
-    return y.transpose(0, 3, 1, 2)
+    return _in_nchw(reference.conv2d, geometry.workload(x.shape, w.shape), x, w, bias, **epilogue)
+
+
+def expected_transposed(
+    x, w, bias=None, *, stride=1, padding=0, output_padding=(0, 0), dilation=1, groups=1, **epilogue
+):
+    """What the NumPy reference gives for the arguments of `conv_transpose2d`."""
+    geometry = Geometry.parse(stride, padding, dilation, groups, "NCHW", "OIHW")
+    workload = geometry.transposed_workload(x.shape, w.shape, output_padding)
+    return _in_nchw(reference.conv_transpose2d, workload, x, w, bias, **epilogue)
 
 
 def assert_close(actual, wanted, bound=None):
@@ -89,3 +101,9 @@ def run_script(source, timeout=120):
         check=False,
     )
     assert done.returncode == 0, f"{done.stdout[-500:]}\n{done.stderr}"
+
+
+def set_band_cache(monkeypatch, size_bytes):
+    """Plan bands for a second cache of this size. Schedules, which are cached, keep theirs."""
+    caches = machine.caches()._replace(l2=size_bytes)
+    monkeypatch.setattr(bands, "machine", SimpleNamespace(caches=lambda: caches))

@@ -52,12 +52,15 @@ def test_a_pickle_holds_the_layer_but_nothing_of_the_machine(monkeypatch):
 
 
 @pytest.mark.skipif(len(runnable_isas()) < 2, reason="needs two instruction sets")
-def test_a_layer_is_never_compiled_for_another_instruction_set(monkeypatch):
+def test_a_layer_keeps_its_instruction_set_when_the_environment_changes(monkeypatch):
     monkeypatch.setenv("FALTUNG_ISA", runnable_isas()[0])
-    conv = fl.Conv2d(normal(16, 16, 3, 3))
+    w = normal(16, 16, 3, 3)
+    conv = fl.Conv2d(w)
+    conv(normal(1, 16, 9, 9))
     monkeypatch.setenv("FALTUNG_ISA", runnable_isas()[1])
-    with pytest.raises(RuntimeError, match="FALTUNG_ISA has changed"):
-        conv(normal(1, 16, 9, 9))
+    for x in normal(1, 16, 9, 9), normal(1, 16, 10, 9), normal(2, 16, 40, 40):
+        assert_close(conv(x), expected(x, w))
+    assert fact(conv.explain((1, 16, 7, 7)), "kernels").endswith(runnable_isas()[0])
 
 
 def test_explain_names_the_workload_the_choice_and_its_rivals():

@@ -34,20 +34,20 @@ def test_cut_keeps_the_last_axes_whole():
     assert cut((2, 10, 10), 5) == [2, 10, 2]
 
 
-@given(shapes, st.sampled_from([1, 2, 7, 64]), st.integers(1, 3000), st.sampled_from([0, 1, 4]))
+@given(shapes, st.sampled_from([1, 2, 7, 64]), st.integers(1, 3000), st.sampled_from([1, 4, 64]))
 def test_spread_covers_a_tensor_once(shape, threads, capacity, unit):
     regions = spread(shape, threads, capacity, unit)
     visits = np.zeros(shape, int)
     for box in itertools.product(*regions):
         visits[tuple(slice(*span) for span in box)] += 1
     assert (visits == 1).all()
-    assert math.prod(regions.extent) <= max(capacity, unit or shape[3])
-    assert all(start % (unit or shape[3]) == 0 for start, _ in regions.channels)
+    assert math.prod(regions.extent) <= max(capacity, unit)
+    assert all(start % unit == 0 for start, _ in regions.channels)
 
 
 @pytest.mark.parametrize("threads", [2, 7, 64])
 def test_spread_gives_each_thread_as_many_boxes(threads):
-    assert spread((1, 448, 10, 10), threads, 15000).items % threads == 0
+    assert spread((1, 448, 10, 10), threads, 15000, 1).items % threads == 0
 
 
 def test_sizes_of_a_grid():

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from faltung import winograd
-from faltung.conv import Conv2d, conv2d
+from faltung.conv import Conv2d, conv2d, conv_transpose2d
 from faltung.workload import ShapeError
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ __all__ = [
     "Network",
     "ShapeError",
     "conv2d",
+    "conv_transpose2d",
     "load",
     "winograd",
 ]

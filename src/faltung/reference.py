@@ -60,16 +60,57 @@ def conv2d(
                 pixels = _under_tap(rows, 2, workload.width, column).reshape(-1, groups, inputs)
                 tap = weights[:, row, column].reshape(groups, outputs, inputs)
                 sums += pixels.transpose(1, 0, 2) @ tap.transpose(0, 2, 1)
-        y = sums.transpose(1, 0, 2).reshape(workload.output_shape)
+    y = sums.transpose(1, 0, 2).reshape(workload.output_shape)
+    return _finished(y, bias, residual, activation, alpha)
+
+
+def conv_transpose2d(
+    workload: Workload,
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    residual: ArrayLike | None = None,
+    activation: str | None = None,
+    alpha: ArrayLike | None = None,
+) -> Doubles:
+    """Like `conv2d` backwards: each pixel of `x` adds to the pixels that its window covers."""
+    groups, inputs, outputs = workload.groups, workload.group_inputs, workload.group_outputs
+    images = np.asarray(x, np.float64).reshape(*workload.output_shape[:3], groups, outputs)
+    weights = np.asarray(w, np.float64).reshape(groups, outputs, *workload.weight_shape[1:])
+    y = np.zeros((*workload.input_shape[:3], groups, inputs))
+    with np.errstate(all="ignore"):
+        for row, column in np.ndindex(workload.height.kernel, workload.width.kernel):
+            rows, down = _tap_positions(workload.height, row)
+            columns, across = _tap_positions(workload.width, column)
+            pixels, tap = images[:, down][:, :, across], weights[:, :, row, column]
+            y[:, rows[down, None], columns[across]] += np.einsum("nhwgo,goi->nhwgi", pixels, tap)
+    return _finished(y.reshape(workload.input_shape), bias, residual, activation, alpha)
+
+
+def _finished(
+    y: Doubles,
+    bias: ArrayLike | None,
+    residual: ArrayLike | None,
+    activation: str | None,
+    alpha: ArrayLike | None,
+) -> Doubles:
+    with np.errstate(all="ignore"):
         for term in (bias, residual):
             if term is not None:
                 y += np.asarray(term, np.float64)
     return y if activation is None else activate(activation, y, alpha)
 
 
+def _tap_positions(axis: Axis, tap: int) -> tuple[NDArray[np.int_], NDArray[np.bool_]]:
+    """Where one tap lies for each output along an axis, and whether that is inside the image."""
+    positions = np.arange(axis.output) * axis.stride + tap * axis.dilation - axis.before
+    return positions, (positions >= 0) & (positions < axis.size)
+
+
 def _under_tap(images: Doubles, dimension: int, axis: Axis, tap: int) -> Doubles:
     """What one tap reads for each output along an axis: a pixel, or zero in the padding."""
-    positions = np.arange(axis.output) * axis.stride + tap * axis.dilation - axis.before
+    positions, inside = _tap_positions(axis, tap)
     pixels = images.take(positions, dimension, mode="clip")
-    np.moveaxis(pixels, dimension, 0)[(positions < 0) | (positions >= axis.size)] = 0
+    np.moveaxis(pixels, dimension, 0)[~inside] = 0
     return pixels

@@ -1,5 +1,6 @@
 """The public convolution calls, which check their arguments and then build and run a plan."""
 
 from faltung.conv.forward import Conv2d, conv2d
+from faltung.conv.transposed import conv_transpose2d
 
-__all__ = ["Conv2d", "conv2d"]
+__all__ = ["Conv2d", "conv2d", "conv_transpose2d"]

@@ -37,6 +37,11 @@ def as_array(value: Any, name: str, *, copy: bool | None = None) -> Array:
         raise TypeError(f"{name} cannot be used as an array on the CPU: {error}") from error
 
 
+def type_of(array: Array | None) -> DType | None:
+    """The type of an array that may be absent."""
+    return None if array is None else array.dtype
+
+
 def check_real(dtype: DType, name: str) -> None:
     """Refuse types that no kernel's type can hold."""
     if dtype.kind not in "biuf" or dtype.itemsize > 8:

@@ -1,9 +1,9 @@
-"""A checked forward call: what its shapes and types decide, and how its arrays reach a plan."""
+"""A checked call: what its shapes and types decide, and how its arrays reach a plan."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,21 +11,45 @@ from faltung.conv.arrays import (
     Array,
     DType,
     Shape,
+    Tensor,
+    as_array,
     can_write,
     check_out,
+    check_real,
     compute_type,
     native,
+    per_channel,
     result_type,
+    type_of,
 )
-from faltung.conv.geometry import Layout
+from faltung.conv.geometry import Geometry, Layout
 from faltung.conv.options import Machine, Options
-from faltung.cpu.convolution import Convolution, layer_epilogue
+from faltung.cpu.convolution import Convolution, TransposedConvolution, layer_epilogue
 from faltung.cpu.memory import address, empty
 from faltung.cpu.plan import Plan, Step, View
-from faltung.notation import format_workload
-from faltung.workload import ShapeError
+from faltung.workload import ShapeError, Workload
 
 Strides = tuple[int, ...]
+
+
+class Problem(NamedTuple):
+    """The kernels for a workload, the shape of their result in the engine's order, and layouts."""
+
+    kernels: type[Convolution | TransposedConvolution]
+    workload: Workload
+    result_shape: Shape
+    w_layout: Layout
+    result_layout: Layout
+
+
+class Operation(Protocol):
+    """A product of images x and a second factor w. Equal operations share their plans."""
+
+    def channels(self, geometry: Geometry, w_shape: Shape) -> int:
+        """Check the shape of w, and count the result's channels."""
+
+    def problem(self, geometry: Geometry, x_shape: Shape, w_shape: Shape) -> Problem:
+        """Check the shapes, which are in the caller's layouts, and say what to compute."""
 
 
 class Parameters(NamedTuple):
@@ -34,6 +58,27 @@ class Parameters(NamedTuple):
     w: Array
     bias: Array | None
     alpha: Array | None
+
+    @classmethod
+    def parse(
+        cls,
+        operation: Operation,
+        options: Options,
+        w: Tensor,
+        bias: Tensor | None,
+        alpha: Tensor | None,
+    ) -> Parameters:
+        """Check the arrays as a caller passed them."""
+        w = as_array(w, "w")
+        check_real(w.dtype, "w")
+        channels = operation.channels(options.geometry, w.shape)
+        bias = None if bias is None else per_channel(bias, "bias", channels)
+        return cls(w, bias, options.slopes(alpha, channels))
+
+    @property
+    def signature(self) -> tuple[Shape, DType, DType | None]:
+        """What a `Call` depends on: the weights' shape and type, and the bias's type."""
+        return self.w.shape, self.w.dtype, type_of(self.bias)
 
     def native(self, dtype: DType) -> Parameters:
         """The same values as kernels of this type read them, copied only where they must be."""
@@ -54,6 +99,7 @@ class Call:
 
     def __init__(
         self,
+        operation: Operation,
         options: Options,
         machine: Machine,
         w_shape: Shape,
@@ -67,18 +113,19 @@ class Call:
         self.threads = machine.threads
         self.result_type = result_type(x_type, w_type, bias=bias_type, residual=residual_type)
         self.compute_type = compute_type(self.result_type)
-        self.workload = options.geometry.workload(x_shape, w_shape)
-        self.result_shape = options.geometry.layout.from_engine(self.workload.output_shape)
-        self.target = target = machine.target
-        workload, dtype = self.workload, self.compute_type
-        self.kernels = Convolution(workload, dtype, target, options.algorithm)
-        self.choice = self.kernels.choice
+        self.problem = problem = operation.problem(options.geometry, x_shape, w_shape)
+        self.x_shape, self.w_shape = x_shape, w_shape
+        self.result_shape = problem.result_layout.from_engine(problem.result_shape)
+        self.target = machine.target
+        self.kernels = problem.kernels(
+            problem.workload, self.compute_type, self.target, options.algorithm
+        )
 
     def view(self, slot: int, layout: Layout, shape: Shape, strides: Strides) -> View:
-        """Describe a buffer from its shape in the engine's order and its own strides in bytes."""
+        """Describe a buffer from its shape and its strides in bytes, both in `layout`."""
         itemsize = self.compute_type.itemsize
         elements = layout.to_engine([stride // itemsize for stride in strides])
-        return View(slot, shape, elements, self.compute_type)
+        return View(slot, layout.to_engine(shape), elements, self.compute_type)
 
     def steps(
         self,
@@ -89,10 +136,10 @@ class Call:
         alpha: View | None,
     ) -> list[Step]:
         """The convolution of x, the result and perhaps a residual that have these strides."""
-        shapes = self.workload.input_shape, self.workload.output_shape, self.workload.output_shape
-        x, y, *residual = (
-            self.view(slot, self.options.geometry.layout, shapes[slot], each)
-            for slot, each in enumerate(strides)
+        x = self.view(0, self.options.geometry.layout, self.x_shape, strides[0])
+        y, *residual = (
+            self.view(slot, self.problem.result_layout, self.result_shape, each)
+            for slot, each in enumerate(strides[1:], 1)
         )
         epilogue = layer_epilogue(
             self.compute_type,
@@ -136,21 +183,6 @@ class Call:
             with np.errstate(all="ignore"):
                 result[...] = y
         return result if not isinstance(out, np.ndarray) else out
-
-    def explain(self, plan: Plan) -> str:
-        """What runs and why, one fact a line."""
-        tile = self.choice.schedule.tile
-        facts = [
-            ("workload", format_workload(self.workload)),
-            ("kernels", f"{self.compute_type} on {self.target.isa}"),
-            ("algorithm", f"{self.choice.schedule}"),
-            ("tiles", f"{tile.rows} pixels by {tile.vectors} vectors of channels in registers"),
-            ("threads", f"{plan.threads}"),
-            ("packed weights", f"{self.kernels.packed_bytes} bytes"),
-            ("scratch", f"{plan.scratch_bytes} bytes a thread"),
-            *(("not chosen", f"{name}: {reason}") for name, reason in self.choice.rivals),
-        ]
-        return "\n".join(f"{label:<16}{fact}" for label, fact in facts)
 
 
 Planner = Callable[[Call, tuple[Strides, ...]], Plan]

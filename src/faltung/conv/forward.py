@@ -3,30 +3,42 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from faltung.conv.arrays import Array, DType, Tensor, as_array, check_real, per_channel
-from faltung.conv.call import Call, Parameters, Strides
+from faltung.conv import one_shot
+from faltung.conv.arrays import Array, DType, Shape, Tensor, as_array, type_of
+from faltung.conv.call import Call, Parameters, Problem, Strides
 from faltung.conv.geometry import Geometry, Padding, Pair, shape_argument
 from faltung.conv.options import Options
+from faltung.cpu.convolution import Convolution
 from faltung.cpu.memory import pages
 from faltung.cpu.plan import Plan
 from faltung.cpu.views import View, dense_strides
+from faltung.notation import format_workload
 
-# Plans are a few kilobytes each. The one-shot cache must hold every layer of a large network.
-_ONE_SHOT_PLANS = 512
 _LAYER_PLANS = 32
-# Holds 512 x 512 float32 weights for F(6,3). A larger workspace is freed after its call.
-_KEPT_WORKSPACE_BYTES = 80 * 2**20
 
-_one_shot_call = functools.lru_cache(_ONE_SHOT_PLANS)(Call)
-_thread = threading.local()
+
+@dataclass(frozen=True)
+class _Forward:
+    """From a workload's input to its output."""
+
+    def channels(self, geometry: Geometry, w_shape: Shape) -> int:
+        return geometry.weight_sizes(w_shape)[0]
+
+    def problem(self, geometry: Geometry, x_shape: Shape, w_shape: Shape) -> Problem:
+        workload = geometry.workload(x_shape, w_shape)
+        return Problem(
+            Convolution, workload, workload.output_shape, geometry.weight_layout, geometry.layout
+        )
+
+
+_FORWARD = _Forward()
 
 
 def conv2d(
@@ -81,17 +93,9 @@ def conv2d(
     """
     geometry = Geometry.parse(stride, padding, dilation, groups, layout, weight_layout)
     options = Options.parse(geometry, activation, algorithm, threads, device)
-    given = _parameters(options, w, bias, alpha)
-    x = as_array(x, "x")
-    residual = None if residual is None else as_array(residual, "residual")
-    call = _one_shot_call(
-        options, options.machine(), *_signature(given), x.shape, x.dtype, _type_of(residual)
+    return one_shot.compute(
+        _FORWARD, options, x, w, bias=bias, alpha=alpha, residual=residual, out=out
     )
-    w, *vectors = given.native(call.compute_type)
-    workspace = _workspace(call.kernels.packed_bytes)
-    planner = functools.partial(_one_shot_plan, w.strides, *(v is not None for v in vectors))
-    operands = w, workspace, *(vector for vector in vectors if vector is not None)
-    return call.run(planner, x, residual, out, operands)
 
 
 class Conv2d:
@@ -120,7 +124,7 @@ class Conv2d:
     ) -> None:
         geometry = Geometry.parse(stride, padding, dilation, groups, layout, weight_layout)
         options = Options.parse(geometry, activation, algorithm, threads, device)
-        given = _parameters(options, w, bias, alpha)
+        given = Parameters.parse(_FORWARD, options, w, bias, alpha)
         copies = Parameters(given.w.copy("K"), *(a if a is None else a.copy() for a in given[1:]))
         self.__setstate__((options, copies))
 
@@ -129,7 +133,7 @@ class Conv2d:
 
     def __setstate__(self, state: tuple[Options, Parameters]) -> None:
         self._options, self._parameters = options, parameters = state
-        call = functools.partial(Call, options, options.machine(), *_signature(parameters))
+        call = functools.partial(Call, _FORWARD, options, options.machine(), *parameters.signature)
         # These caches take no lock, which a fork could leave held, and do not refer to the layer,
         # which would keep its weights alive until a garbage collection.
         self._call = functools.lru_cache(_LAYER_PLANS)(call)
@@ -141,7 +145,7 @@ class Conv2d:
         """Convolve `x`. See `conv2d` for `residual` and `out`."""
         x = as_array(x, "x")
         residual = None if residual is None else as_array(residual, "residual")
-        return self._call(x.shape, x.dtype, _type_of(residual)).run(self._plan, x, residual, out)
+        return self._call(x.shape, x.dtype, type_of(residual)).run(self._plan, x, residual, out)
 
     def __repr__(self) -> str:
         (stride, padding, dilation, groups, layout, weights), activation, *_ = self._options
@@ -161,7 +165,25 @@ class Conv2d:
             tuple(call.compute_type.itemsize * stride for stride in dense_strides(sizes))
             for sizes in (shape, call.result_shape)
         )
-        return call.explain(self._plan(call, strides))
+        return _explanation(call, self._plan(call, strides))
+
+
+def _explanation(call: Call, plan: Plan) -> str:
+    """What runs and why, one fact a line."""
+    assert isinstance(call.kernels, Convolution)
+    choice = call.kernels.choice
+    tile = choice.schedule.tile
+    facts = [
+        ("workload", format_workload(call.problem.workload)),
+        ("kernels", f"{call.compute_type} on {call.target.isa}"),
+        ("algorithm", f"{choice.schedule}"),
+        ("tiles", f"{tile.rows} pixels by {tile.vectors} vectors of channels in registers"),
+        ("threads", f"{plan.threads}"),
+        ("packed weights", f"{call.kernels.packed_bytes} bytes"),
+        ("scratch", f"{plan.scratch_bytes} bytes a thread"),
+        *(("not chosen", f"{name}: {reason}") for name, reason in choice.rivals),
+    ]
+    return "\n".join(f"{label:<16}{fact}" for label, fact in facts)
 
 
 class _Bound(NamedTuple):
@@ -198,50 +220,3 @@ class _PackedWeights:
             self._packed.setdefault(key, packed)
         steps = call.steps(strides, bound.w, self._packed[key], bound.bias, bound.alpha)
         return call.plan(steps)
-
-
-@functools.lru_cache(_ONE_SHOT_PLANS)
-def _one_shot_plan(
-    w_strides: Strides, has_bias: bool, has_alpha: bool, call: Call, strides: tuple[Strides, ...]
-) -> Plan:
-    """Pack and convolve. The further slots are w, the workspace, and any bias and alpha."""
-    slots = itertools.count(len(strides))
-    dtype, workload = call.compute_type, call.workload
-    w = call.view(
-        next(slots), call.options.geometry.weight_layout, workload.weight_shape, w_strides
-    )
-    packed = View.flat(call.kernels.packed_bytes, dtype, next(slots))
-    bias, alpha = (
-        View.flat(workload.out_channels * dtype.itemsize, dtype, next(slots)) if present else None
-        for present in (has_bias, has_alpha)
-    )
-    packing = call.kernels.pack(w, packed, call.threads)
-    return call.plan([*packing, *call.steps(strides, w, packed, bias, alpha)])
-
-
-def _workspace(size_bytes: int) -> Array:
-    """Memory for packed weights. Each thread reuses its own, since fresh pages cost faults."""
-    memory: Array | None = getattr(_thread, "workspace", None)
-    if memory is None or memory.nbytes < size_bytes:
-        memory = pages(size_bytes)
-        if size_bytes <= _KEPT_WORKSPACE_BYTES:
-            _thread.workspace = memory
-    return memory
-
-
-def _parameters(
-    options: Options, w: Tensor, bias: Tensor | None, alpha: Tensor | None
-) -> Parameters:
-    w = as_array(w, "w")
-    check_real(w.dtype, "w")
-    channels = options.geometry.weight_sizes(w.shape)[0]
-    bias = None if bias is None else per_channel(bias, "bias", channels)
-    return Parameters(w, bias, options.slopes(alpha, channels))
-
-
-def _signature(parameters: Parameters) -> tuple[tuple[int, ...], DType, DType | None]:
-    return parameters.w.shape, parameters.w.dtype, _type_of(parameters.bias)
-
-
-def _type_of(array: Array | None) -> DType | None:
-    return None if array is None else array.dtype

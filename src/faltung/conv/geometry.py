@@ -21,6 +21,7 @@ AXIS_LIMIT = 2**31
 ELEMENT_LIMIT = 2**40
 
 _PADDING_FORMS = 'an int, (h, w), ((top, bottom), (left, right)), "valid", "same" or "same_lower"'
+_AXIS_NAMES = "height", "width"
 
 T = TypeVar("T")
 
@@ -68,15 +69,19 @@ class Geometry(NamedTuple):
         groups: SupportsIndex,
         layout: str,
         weight_layout: str,
+        weight_axes: str = "OHWI",
     ) -> Geometry:
-        """Check the options as a caller wrote them."""
+        """Check the options as a caller wrote them.
+
+        `weight_axes` are the caller's letters for the workload's OHWI.
+        """
         return cls(
             pair(stride, "stride", least=1),
             _padding(padding),
             pair(dilation, "dilation", least=1),
             integer(groups, "groups", least=1),
             _layout(text(layout, "layout"), "layout", "NHWC"),
-            _layout(text(weight_layout, "weight_layout"), "weight_layout", "OHWI"),
+            _layout(text(weight_layout, "weight_layout"), "weight_layout", weight_axes),
         )
 
     def weight_sizes(self, w_shape: Sequence[int]) -> tuple[int, int, int, int]:
@@ -85,8 +90,13 @@ class Geometry(NamedTuple):
         if 0 in sizes:
             raise ShapeError(f"w cannot be empty, but has shape {tuple(w_shape)}")
         if sizes[0] % self.groups:
+            side = (
+                "output"
+                if self.weight_layout.to_engine(self.weight_layout.letters)[0] == "O"
+                else "input"
+            )
             raise ShapeError(
-                f"cannot split {sizes[0]} output channels into {self.groups} equal groups"
+                f"cannot split {sizes[0]} {side} channels into {self.groups} equal groups"
             )
         return sizes
 
@@ -94,15 +104,35 @@ class Geometry(NamedTuple):
         """The convolution of arrays that have these shapes in the caller's layouts."""
         batch, height, width, channels = self.layout.sizes(x_shape, "x")
         outputs, rows, columns, group_inputs = self.weight_sizes(w_shape)
-        if channels != group_inputs * self.groups:
+        self._check_channels(x_shape, w_shape, channels, group_inputs * self.groups)
+        axes = self._axis(0, height, rows), self._axis(1, width, columns)
+        return self._within_limits(Workload(batch, channels, outputs, self.groups, *axes))
+
+    def transposed_workload(
+        self, x_shape: Sequence[int], w_shape: Sequence[int], output_padding: tuple[int, int]
+    ) -> Workload:
+        """The convolution with these weights whose output has the shape of x."""
+        batch, height, width, channels = self.layout.sizes(x_shape, "x")
+        outputs, rows, columns, group_inputs = self.weight_sizes(w_shape)
+        self._check_channels(x_shape, w_shape, channels, outputs)
+        down = self._transposed_axis(0, height, rows, output_padding[0])
+        across = self._transposed_axis(1, width, columns, output_padding[1])
+        workload = Workload(batch, group_inputs * self.groups, outputs, self.groups, down, across)
+        check_size(self.layout.from_engine(workload.input_shape), "the result")
+        return self._within_limits(workload)
+
+    def _check_channels(
+        self, x_shape: Sequence[int], w_shape: Sequence[int], channels: int, needed: int
+    ) -> None:
+        if channels != needed:
             raise ShapeError(
                 f"x has {channels} channels ({self.layout.letters} {tuple(x_shape)}), but w "
                 f"({self.weight_layout.letters} {tuple(w_shape)}) with groups={self.groups} "
-                f"needs {group_inputs * self.groups}"
+                f"needs {needed}"
             )
-        axes = self._axis(0, height, rows), self._axis(1, width, columns)
-        workload = Workload(batch, channels, outputs, self.groups, *axes)
-        for name, axis in zip(("height", "width"), axes, strict=True):
+
+    def _within_limits(self, workload: Workload) -> Workload:
+        for name, axis in zip(_AXIS_NAMES, (workload.height, workload.width), strict=True):
             if (padded := axis.before + axis.size + axis.after) >= AXIS_LIMIT:
                 raise ShapeError(f"the padded {name} must be below 2**31, not {padded}")
         check_size(self.layout.from_engine(workload.output_shape), "the result")
@@ -113,6 +143,27 @@ class Geometry(NamedTuple):
         if isinstance(self.padding, str):
             return Axis(*window).same(lower=self.padding == "same_lower")
         return Axis(*window, *self.padding[index])
+
+    def _transposed_axis(self, index: int, outputs: int, kernel: int, extra: int) -> Axis:
+        name, stride = _AXIS_NAMES[index], self.stride[index]
+        if outputs < 1:
+            raise ShapeError(f"{name}: the size must be at least 1, not {outputs}")
+        axis = self._axis(index, outputs * stride, kernel)
+        if isinstance(self.padding, str):
+            if extra:
+                raise ValueError(
+                    f"padding={self.padding!r} fixes the size, so output_padding must be 0"
+                )
+            return axis
+        if extra >= max(stride, axis.dilation):
+            raise ValueError(
+                f"{name}: output_padding must be below the stride ({stride}) or the dilation "
+                f"({axis.dilation}), not {extra}"
+            )
+        size = axis.window(0, outputs)[1] - axis.after + extra
+        if size < 1:
+            raise ShapeError(f"{name}: the padding would leave a result of {size} pixels")
+        return axis._replace(size=size, after=axis.after - extra)
 
 
 def check_size(shape: Sequence[int], name: str) -> None:

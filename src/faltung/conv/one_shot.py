@@ -1,0 +1,74 @@
+"""Runs any operation on arrays that it has not seen before, packing the weights as it goes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+
+from faltung.conv.arrays import Array, Tensor, as_array, type_of
+from faltung.conv.call import Call, Operation, Parameters, Strides
+from faltung.conv.options import Options
+from faltung.cpu.memory import pages
+from faltung.cpu.plan import Plan
+from faltung.cpu.views import View
+
+# Plans are a few kilobytes each. The cache must hold every layer of a large network.
+_KEPT_PLANS = 512
+# Holds 512 x 512 float32 weights for F(6,3). A larger workspace is freed after its call.
+_KEPT_WORKSPACE_BYTES = 80 * 2**20
+
+_call = functools.lru_cache(_KEPT_PLANS)(Call)
+_thread = threading.local()
+
+
+def compute(
+    operation: Operation,
+    options: Options,
+    x: Tensor,
+    w: Tensor,
+    *,
+    bias: Tensor | None = None,
+    alpha: Tensor | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Array:
+    """Check the arrays, and compute `activation(operation(x, w) + bias + residual)`."""
+    given = Parameters.parse(operation, options, w, bias, alpha)
+    x = as_array(x, "x")
+    residual = None if residual is None else as_array(residual, "residual")
+    call = _call(
+        operation, options, options.machine(), *given.signature, x.shape, x.dtype, type_of(residual)
+    )
+    w, *vectors = given.native(call.compute_type)
+    workspace = _workspace(call.kernels.packed_bytes)
+    planner = functools.partial(_plan, w.strides, *(v is not None for v in vectors))
+    operands = w, workspace, *(vector for vector in vectors if vector is not None)
+    return call.run(planner, x, residual, out, operands)
+
+
+@functools.lru_cache(_KEPT_PLANS)
+def _plan(
+    w_strides: Strides, has_bias: bool, has_alpha: bool, call: Call, strides: tuple[Strides, ...]
+) -> Plan:
+    """Pack and convolve. The further slots are w, the workspace, and any bias and alpha."""
+    slots = itertools.count(len(strides))
+    dtype, channels = call.compute_type, call.problem.result_shape[3]
+    w = call.view(next(slots), call.problem.w_layout, call.w_shape, w_strides)
+    packed = View.flat(call.kernels.packed_bytes, dtype, next(slots))
+    bias, alpha = (
+        View.flat(channels * dtype.itemsize, dtype, next(slots)) if present else None
+        for present in (has_bias, has_alpha)
+    )
+    packing = call.kernels.pack(w, packed, call.threads)
+    return call.plan([*packing, *call.steps(strides, w, packed, bias, alpha)])
+
+
+def _workspace(size_bytes: int) -> Array:
+    """Memory for packed weights. Each thread reuses its own, since fresh pages cost faults."""
+    memory: Array | None = getattr(_thread, "workspace", None)
+    if memory is None or memory.nbytes < size_bytes:
+        memory = pages(size_bytes)
+        if size_bytes <= _KEPT_WORKSPACE_BYTES:
+            _thread.workspace = memory
+    return memory
