@@ -74,10 +74,16 @@ def softmax(t: Trace, node: Node, x: Tensor) -> Tensor:
     axes = range(axis, rank if flattens else axis + 1)
     shifted = t.compute("subtract", x, _reduce(t, "max", x, axes))
     powers = t.compute("exp", shifted)
-    total = _reduce(t, "sum", powers, axes)
     if node.op == "Softmax":
-        return t.compute("divide", powers, total)
-    return t.compute("subtract", shifted, t.compute("log", total))
+        return t.compute("divide", powers, _reduce(t, "sum", powers, axes))
+    # Beside the maximum's 1, small powers would be rounded away, and a confident result would be
+    # exactly 0. They are summed apart, and what the total loses of them corrects the logarithm.
+    tops = t.compute("relu", t.compute("affine", powers, 2.0, -1.0))
+    large, small = (_reduce(t, "sum", p, axes) for p in (tops, t.compute("subtract", powers, tops)))
+    total = t.compute("add", large, small)
+    lost = t.compute("add", t.compute("subtract", large, total), small)
+    logarithm = t.compute("add", t.compute("log", total), t.compute("divide", lost, total))
+    return t.compute("subtract", shifted, logarithm)
 
 
 def _per_channel(t: Trace, name: str, vector: Tensor, x: Tensor) -> Tensor:
