@@ -17,6 +17,7 @@ from numpy.testing import assert_array_equal
 
 import faltung as fl
 from faltung.cpu.jit import compiler
+from faltung.graph.constants import Constant
 
 X = normal(2, 3, 12, 10)
 TWO = """g (float[N, 4] a, int64[2] shape) => (float[?, ?] y, float[N, 4] z) {
@@ -103,6 +104,13 @@ def test_outputs_have_their_declared_type(name, dtype):
     net = fl.load(make(f"g ({name}[2, 4] x) => ({name}[2, 3] y) {{ y = MatMul(x, w) }}", w=w))
     assert net(x).dtype == net(np.float32(x)).dtype == dtype
     assert_close(net(x), np.float64(x) @ np.float64(w), 4 * np.finfo(dtype).eps)
+
+
+def test_types_that_contradict_each_other():
+    with pytest.raises(TypeError, match="output 'y' must be int8, not float32"):
+        fl.load(make("g (float[2] x) => (int8[2] y) { y = Relu(x) }"))(normal(2))
+    with pytest.raises(fl.ModelError, match=r"Add node 'y'.*float32 and int64"):
+        fl.load(make("g (float[2] x) => (y) { y = Add(x, w) }", w=np.int64([1, 2])))(normal(2))
 
 
 @pytest.mark.parametrize(
@@ -235,8 +243,6 @@ def test_rebinding_copies_and_compiles_nothing(net, tmp_path):
 
 
 def test_rebinding_keeps_the_other_packed_weights_and_frees_the_old_one(net, monkeypatch):
-    from faltung.graph.constants import Constant
-
     net(X)
     old, made, original = weakref.ref(net.graph.weights["w3"]), [], Constant.__init__
 
@@ -334,7 +340,7 @@ def test_four_threads_make_their_first_call_at_once(net):
 def test_a_child_forked_during_calls_computes_and_exits():
     run_script("""
         import os, signal, sys, threading
-        from network_helpers import assert_matches, classifier
+        from network_helpers import classifier
 
         net, x, done = fl.load(classifier(), threads=2), normal(1, 3, 40, 40), threading.Event()
         y = net(x)

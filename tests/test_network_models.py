@@ -46,7 +46,7 @@ def with_random_weights(model):
         "shufflenet",
         "squeezenet",
         pytest.param("vgg19", marks=pytest.mark.slow),
-        pytest.param("zfnet512", marks=pytest.mark.slow),
+        "zfnet512",
     ],
 )
 def test_light_models(name):

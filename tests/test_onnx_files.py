@@ -1,13 +1,13 @@
 """Reading and writing ONNX files, good and bad."""
 
 import os
+import platform
 import stat
-import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
-from helpers import normal
+from helpers import normal, run_script
 from network_helpers import classifier, make, peer
 from numpy.testing import assert_array_equal
 from onnx import helper, numpy_helper
@@ -61,16 +61,20 @@ def test_paths_bytes_and_protos_give_one_graph_that_shares_nothing_with_them(tmp
         assert graph.nodes[0].attributes == {"pads": (1, 1, 1, 1)}
 
 
-def test_one_copy_of_the_weights_remains(tmp_path):
-    w = normal(1 << 20)
-    onnx.save(make(BRANCHES, w=w), tmp_path / "model.onnx")
-    tracemalloc.start()
-    try:
-        graph = load(tmp_path / "model.onnx")
-        assert w.nbytes < tracemalloc.get_traced_memory()[0] < 1.1 * w.nbytes
-    finally:
-        tracemalloc.stop()
-    assert_array_equal(graph.weights["w"].value, w)
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures glibc's heap")
+def test_one_copy_of_the_weights_stays_resident(tmp_path):
+    weights = {f"w{i}": np.full(1 << 18, i, np.float32) for i in range(64)}
+    onnx.save(make(BRANCHES, w=normal(2), **weights), tmp_path / "model.onnx")
+    run_script(f"""
+        import psutil
+        from faltung.formats.onnx import load
+
+        np.ones(30 << 20, np.uint8)  # Once this is freed, smaller blocks come from the heap.
+        before = psutil.Process().memory_info().rss
+        graph = load({str(tmp_path / "model.onnx")!r})
+        grown = psutil.Process().memory_info().rss - before
+        assert grown < 1.25 * (64 << 20), grown
+    """)
 
 
 def sparse(indices):
@@ -361,7 +365,7 @@ def test_a_whole_write_keeps_modes_links_and_pipes(tmp_path):
     file.touch(0o600)
     link.symlink_to(file)
     os.mkfifo(pipe)
-    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         for path in link, pipe:
             with write_whole(path) as out:
                 out.write(b"new")

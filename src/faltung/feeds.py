@@ -55,7 +55,8 @@ def convert(value: Any, dtype: DType, label: str) -> Array:
         or (written_out and (kinds == "if" or not array.size))
     ):
         raise TypeError(f"{label} must be {dtype}, not {array.dtype}")
-    return native(array, dtype)
+    with np.errstate(over="ignore"):
+        return native(array, dtype)
 
 
 class Slot:
@@ -98,7 +99,7 @@ class Request:
     """A checked choice of the tensors to feed and of those to compute.
 
     `slots` has a check for each feed that is a tensor, and not a sequence or the like. `types` has
-    the position and type of each declared output that the engine may compute in a wider type.
+    the position and type of each output whose type is declared.
     """
 
     __slots__ = ("slots", "types")
@@ -134,7 +135,7 @@ class Request:
         self.types = [
             (index, dtype)
             for index, name in enumerate(outputs)
-            if name in results and (dtype := results[name].dtype) is not None and dtype.itemsize < 4
+            if name in results and (dtype := results[name].dtype) is not None
         ]
 
 

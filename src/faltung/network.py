@@ -14,7 +14,7 @@ from faltung.conv.arrays import Array, Tensor
 from faltung.conv.geometry import integer
 from faltung.conv.options import DEVICES, one_of
 from faltung.cpu import peak
-from faltung.feeds import Request, describe, suggestion, weight_slot
+from faltung.feeds import Request, convert, describe, suggestion, weight_slot
 from faltung.formats import onnx
 from faltung.graph.cold import check_runnable
 from faltung.graph.constants import Constant
@@ -40,7 +40,7 @@ def load(
         source: A path, a file's bytes or a `ModelProto`. The network keeps no reference to it.
         threads: By default, as many as the process may use.
         device: "cpu".
-        algorithm: For the convolutions, as in `conv2d`.
+        algorithm: As in `conv2d`, for each convolution that it can serve.
 
     Raises:
         OSError: The file cannot be opened.
@@ -170,7 +170,8 @@ class Network:
         if self._retired is not None and engine is self._engine:
             self._retired = None
         for index, dtype in request.types:
-            results[index] = results[index].astype(dtype, copy=False)
+            if results[index].dtype is not dtype:  # The engine computes float16 as float32.
+                results[index] = convert(results[index], dtype, f"output {outputs[index]!r}")
         return results
 
     def _rebind(self, name: str, value: Tensor) -> None:

@@ -71,19 +71,14 @@ class FaltungBackend(Backend):
         """Run one node on a list or dict of arrays, in `opset_version` or else the newest."""
         if not isinstance(inputs, Mapping):
             inputs = dict(zip(filter(None, node.input), inputs, strict=True))
-        ports = (
+        fed, made = (
             [helper.make_empty_tensor_value_info(name) for name in names if name]
             for names in (inputs, node.output)
         )
-        schema = (
-            defs.get_schema(node.op_type, node.domain)
-            if defs.has(node.op_type, node.domain)
-            else None
-        )
-        opset = kwargs.get("opset_version", schema.since_version if schema else 1)
+        newest = defs.onnx_ml_opset_version() if node.domain else defs.onnx_opset_version()
         model = helper.make_model(
-            helper.make_graph([node], node.op_type, *ports),
-            opset_imports=[helper.make_opsetid(node.domain, opset)],
+            helper.make_graph([node], node.op_type, fed, made),
+            opset_imports=[helper.make_opsetid(node.domain, kwargs.get("opset_version", newest))],
         )
         return cls.prepare(model, device, **kwargs).run(inputs)
 

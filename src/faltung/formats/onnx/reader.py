@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import graphlib
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -42,10 +44,17 @@ def load(source: Source) -> Graph:
     A file that cannot be opened is an `OSError`, and anything wrong inside it a `ModelError`.
     """
     path = Path(source) if isinstance(source, str | os.PathLike) else None
-    model = _parse(source, path)
+    graph = _translate(_parse(source, path), TensorReader(path))
+    # The parsed model held the weights too, and glibc would keep its freed memory resident.
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+    return graph
+
+
+def _translate(model: ModelProto, reader: TensorReader) -> Graph:
     if model.functions:
         model = _inline(model)
-    graph, reader = model.graph, TensorReader(path)
+    graph = model.graph
     opsets = _opsets(model)
     if opsets.get("", 0) > (newest := defs.onnx_opset_version()):
         raise ModelError(
@@ -96,6 +105,7 @@ def load(source: Source) -> Graph:
 
 def _parse(source: Source, path: Path | None) -> ModelProto:
     damaged = f"{path or 'the data'} is not an ONNX model, or is truncated"
+    model: ModelProto
     try:
         if path is not None:
             model = ModelProto.FromString(path.read_bytes())
