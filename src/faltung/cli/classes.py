@@ -33,8 +33,8 @@ def top_classes(y: Array, count: int, labels: Sequence[str] | None) -> list[dict
     Scores go through a softmax unless they are probabilities already.
     """
     y = y[None] if y.ndim == 1 else y
-    classes, *others = list(y.shape[1:]) or [0]
-    if y.dtype.kind != "f" or classes < 2 or any(size != 1 for size in others):
+    classes = np.size(y, 1) if y.ndim else 0
+    if y.dtype.kind != "f" or classes < 2 or any(size != 1 for size in y.shape[2:]):
         return []
     scores = y.reshape(y.shape[:2]).astype(np.float64)
     if not np.isfinite(scores).all():
