@@ -43,7 +43,7 @@ def top_classes(y: Array, count: int, labels: Sequence[str] | None) -> list[dict
     if (scores < 0).any() or not np.allclose(scores.sum(axis=1), 1, atol=1e-2):
         shares = np.exp(scores - scores.max(axis=1, keepdims=True))
         shares /= shares.sum(axis=1, keepdims=True)
-    fitting = labels if labels is not None and len(labels) == scores.shape[1] else None
+    fitting = labels if labels is not None and len(labels) == classes else None
     return [
         {
             "sample": sample,
