@@ -14,8 +14,8 @@ from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
 
 from faltung.cpu.jit.builder import Builder
-from faltung.cpu.jit.values import INDEX, INT32, Index, Pointer, Value
-from faltung.cpu.linkage import BOX_WORDS
+from faltung.cpu.jit.values import BYTE, INDEX, INT32, Index, Pointer, Value
+from faltung.cpu.linkage import ABSOLUTE, BOX_WORDS, TURN_AT
 
 Word = TypeVar("Word")
 
@@ -29,6 +29,9 @@ class StepRecord(NamedTuple, Generic[Word]):
     stages_at: Word  # per stage: function, position of its arguments, number of its box
     boxes: Word
     axes_at: Word  # per axis: divisor of the item number, parts, position of [part][box][2] ranges
+    runs: Word  # this many consecutive items share...
+    run_boxes: Word  # ...this many consecutive boxes
+    flag_at: Word  # a buffer and an offset in bytes, or zero
 
 
 class Job(IntEnum):
@@ -42,6 +45,9 @@ class Job(IntEnum):
     RELEASE = 5  # PyThread_release_lock
     NAP_LOCK = 6  # held for ever, so that waiting for it is a portable sleep
     RESUME = 7  # the step at which the leader last went back to Python
+    PARALLEL = 8  # GOMP_parallel
+    THREAD_NUMBER = 9  # omp_get_thread_num
+    BODY = 10  # `borrowed`
     GATE = 16  # run number << 32 | threads admitted << 16 | workers inside
     DONE = 32
     SEATS = 48
@@ -101,15 +107,25 @@ def _run_item(
     k: Builder, job: Pointer, step: StepRecord[Value], item: Value, memory: Pointer
 ) -> None:
     program, buffers = ((job + at).load_pointer(INDEX) for at in (Job.PROGRAM, Job.BUFFERS))
-    with k.loop(0, 4) as axis:
-        divisor, parts, ranges_at = (program[step.axes_at + 3 * axis + i] for i in range(3))
-        ranges = program + ranges_at + item // divisor % parts * step.boxes * 2
-        with k.loop(0, step.boxes) as box:
-            (memory + (box + 1) * BOX_WORDS + 2 * axis).store((ranges + 2 * box).load(2))
-    with k.loop(0, step.stages) as number:
-        stage = program + step.stages_at + 3 * number
-        arguments, box_at = program + stage[1], memory + stage[2] * BOX_WORDS
-        k.call(stage.load_pointer(INDEX), INDEX, arguments, box_at, buffers, memory)
+    part, base = item % step.runs, item // step.runs * step.run_boxes
+    start, stop = (base + step.run_boxes * (part + i) // step.runs for i in (0, 1))
+    end = k.counter(stop)
+    with k.when(step.flag_at.ne(0)):
+        buffer = (buffers + program[step.flag_at] - ABSOLUTE).load_pointer(BYTE)
+        flag = (buffer + program[step.flag_at + 1]).cast(INT32).load()
+        end.set(k.where(flag.eq(0), start, stop))
+    with k.loop(start, end.get()) as number:
+        for offset, word in enumerate((part, number - start, stop - 1 - number)):
+            memory[TURN_AT + offset] = word
+        with k.loop(0, 4) as axis:
+            divisor, parts, ranges_at = (program[step.axes_at + 3 * axis + i] for i in range(3))
+            ranges = program + ranges_at + number // divisor % parts * step.boxes * 2
+            with k.loop(0, step.boxes) as box:
+                (memory + (box + 1) * BOX_WORDS + 2 * axis).store((ranges + 2 * box).load(2))
+        with k.loop(0, step.stages) as position:
+            stage = program + step.stages_at + 3 * position
+            arguments, box_at = program + stage[1], memory + stage[2] * BOX_WORDS
+            k.call(stage.load_pointer(INDEX), INDEX, arguments, box_at, buffers, memory)
 
 
 @contextmanager
@@ -155,21 +171,42 @@ def _work(k: Builder, job: Pointer, me: Value, *, leading: bool) -> None:
     k.set_float_mode(callers_mode)
 
 
+def _start(k: Builder) -> Value:
+    """Set a job up from the parameters `(job, program, buffers, threads)`; return the last."""
+    job, program, buffers = k.parameters[:3]
+    threads = k.parameters[3].address()
+    (job + Job.PROGRAM).store_pointer(program)
+    (job + Job.BUFFERS).store_pointer(buffers)
+    job[Job.THREADS] = threads
+    job[Job.CANCELLED] = job[Job.RESUME] = job[Job.DONE] = 0
+    with k.loop(0, threads) as number:
+        _seat(job, number)[Seat.TICKET] = 0
+    return threads
+
+
+def borrow(k: Builder) -> None:
+    """`borrow(job, program, buffers, threads)`: run to the end on the threads of OpenMP."""
+    job, threads = k.parameters[0], _start(k)
+    parallel, body = ((job + at).load_pointer(INDEX) for at in (Job.PARALLEL, Job.BODY))
+    k.call_void(parallel, body, job, threads.to(INT32), k.constant(0, INT32))
+
+
+def borrowed(k: Builder) -> None:
+    """`borrowed(job)`: the part of one OpenMP thread."""
+    job = k.parameters[0]
+    me = k.call((job + Job.THREAD_NUMBER).load_pointer(INDEX), INT32).to(INDEX)
+    _work(k, job, me, leading=False)
+
+
 def lead(k: Builder) -> None:
     """`lead(job, program, buffers, threads)`: start a run, or resume it if `threads` is zero.
 
     Returns 0 once the run is over, or cancelled, and no worker is left in it.
     """
-    job, program, buffers = k.parameters[:3]
-    threads, gate = k.parameters[3].address(), job + Job.GATE
-    with k.when(threads.ne(0)):
-        (job + Job.PROGRAM).store_pointer(program)
-        (job + Job.BUFFERS).store_pointer(buffers)
-        job[Job.THREADS] = threads
-        job[Job.CANCELLED] = job[Job.RESUME] = job[Job.DONE] = 0
-        with k.loop(0, threads) as number:
-            _seat(job, number)[Seat.TICKET] = 0
-        gate.update_atomic("add", (threads << 16) + (1 << 32))
+    job = k.parameters[0]
+    gate = job + Job.GATE
+    with k.when(k.parameters[3].address().ne(0)):
+        gate.update_atomic("add", (_start(k) << 16) + (1 << 32))
         _wake_followers(k, job, k.index(0))
     with k.when(job[Job.CANCELLED].eq(0)):
         _work(k, job, k.index(0), leading=True)

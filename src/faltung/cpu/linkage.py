@@ -8,6 +8,7 @@ on the type of what the plan passes:
 | `int`, `float` | `Value` | at run time |
 | `View` | `Tensor` | at run time, but for its dtype |
 | `Scratch` | `Pointer` | at run time, but for its dtype |
+| `Box` of regions | `Box` of the current `Region` | at run time |
 | a tuple, named or not | the same kind of tuple, of its converted fields | field by field |
 | anything else: `None`, `bool`, `str`, a frozen dataclass | the object itself | when compiling |
 """
@@ -37,6 +38,8 @@ Kernel = Callable[..., None]
 # zero: the origin of every tensor that is stored whole.
 BOX_WORDS = 8
 MAX_BOXES = 32
+# The `Turn` follows them.
+TURN_AT = MAX_BOXES * BOX_WORDS
 # Buffer numbers in an argument block. The caller's buffers follow.
 ABSOLUTE, THREAD = -2, -1
 
@@ -60,6 +63,31 @@ class Region(NamedTuple):
     rows: Span
     columns: Span
     channels: Span
+
+
+def _region(box: Pointer) -> Region:
+    return Region(*(Span(box[2 * axis], box[2 * axis + 1]) for axis in range(4)))
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    """As an argument, some regions. The kernel gets the current one."""
+
+    region: Any
+
+
+class Turn(NamedTuple):
+    """In a step with runs: the item's part of the pixels, and if a box is its first or last."""
+
+    part: Value
+    first: Value
+    last: Value
+
+    @staticmethod
+    def of(k: Builder) -> Turn:
+        """The turn of the current call."""
+        words = k.parameters[3] + TURN_AT
+        return Turn(words[0], words[1].eq(0), words[2].eq(0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +144,8 @@ def encode(argument: Any, words: list[int], placement: Placement) -> object:
     elif kind is Scratch:
         words.append(placement.offset_bytes(argument))
         return kind, argument.dtype
+    elif kind is Box:
+        words.append(placement.box(argument.region))
     elif kind is float:
         words += struct.unpack("q", struct.pack("d", argument))
     elif isinstance(argument, tuple):
@@ -132,6 +162,8 @@ def _decode(k: Builder, signature: Any, words: Iterator[Value]) -> object:
     buffers, thread = k.parameters[2:]
     if signature is int:
         return next(words)
+    if signature is Box:
+        return Box(_region(thread + next(words) * BOX_WORDS))
     if signature is float:
         return next(words).bitcast(Type("f", 64))
     if not isinstance(signature, tuple):
@@ -180,8 +212,7 @@ class Specialization(NamedTuple):
         block, box = k.parameters[:2]
         words = (block.cast(INDEX)[i] for i in itertools.count())
         arguments = {name: _decode(k, part, words) for name, part in self.signature}
-        region = Region(*(Span(box[2 * axis], box[2 * axis + 1]) for axis in range(4)))
-        self.kernel(k, region, **arguments)
+        self.kernel(k, _region(box), **arguments)
         return k.module()
 
 

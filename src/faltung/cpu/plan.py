@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 from itertools import chain
@@ -12,7 +13,7 @@ import numpy as np
 from faltung.cpu import memory, threads
 from faltung.cpu.executor import StepRecord
 from faltung.cpu.jit.target import Target, host
-from faltung.cpu.linkage import BOX_WORDS, MAX_BOXES, Kernel, Specialization, link
+from faltung.cpu.linkage import BOX_WORDS, MAX_BOXES, TURN_AT, Kernel, Specialization, encode, link
 from faltung.cpu.views import CACHE_LINE_BYTES, Scratch, View
 from faltung.regions import Regions, round_up
 
@@ -36,22 +37,29 @@ class Step(NamedTuple):
     The stages' regions have the same number of ranges along each axis, so a stage can leave its
     box in private memory for the next. A thread takes neighbouring items: those of one range of
     channels, or with `channels_first`, all the channels of some pixels.
+
+    With `runs`, the boxes of one range of channels are shared out in that many items, each of which
+    takes its boxes in order and keeps its scratch from one to the next. A step that is `only_if`
+    a flag in a buffer does nothing while the flag is zero.
     """
 
     stages: Sequence[Stage]
     channels_first: bool = False
+    runs: int = 0
+    only_if: View | None = None
 
     @property
     def items(self) -> int:
         """The number of work items."""
-        return self.stages[-1].regions.items
+        regions = self.stages[-1].regions
+        return self.runs * len(regions.channels) or regions.items
 
 
 class _Layout:
     """Lays out one step's scratch and boxes."""
 
     def __init__(self, kept: list[object]) -> None:
-        self.nbytes = MAX_BOXES * BOX_WORDS * 8
+        self.nbytes = (TURN_AT + BOX_WORDS) * 8
         self.boxes: list[Regions] = []
         self._offsets: dict[Scratch, int] = {}
         self._kept = kept
@@ -119,7 +127,14 @@ class Program:
                 words += chain.from_iterable(spans)
 
         self.scratch_bytes = max(self.scratch_bytes, layout.nbytes)
-        return StepRecord(first_item, step.items, len(calls), stages_at, len(layout.boxes), axes_at)
+        flag_at = 0
+        if step.only_if is not None:
+            flag_at = len(words)
+            encode(step.only_if, words, layout)
+            words[flag_at + 1] += step.only_if.dtype.itemsize - 4  # the bytes with the exponent
+        boxes = math.prod(parts[:3]) if step.runs else 1
+        tables = len(calls), stages_at, len(layout.boxes), axes_at
+        return StepRecord(first_item, step.items, *tables, step.runs or 1, boxes, flag_at)
 
 
 class Plan:

@@ -100,11 +100,16 @@ def copy(x: View, y: View, threads: int) -> list[Step]:
 
 
 def reduce(
-    kind: str, program: Program, operands: Sequence[View], y: View, threads: int, allocate: Allocate
+    kind: str,
+    program: Program,
+    operands: Sequence[View],
+    y: View,
+    threads: int,
+    allocate: Allocate | None,
 ) -> list[Step]:
     """Reduce `program(*operands)` along the axes where `y` has a size of 1.
 
-    The operands have been broadcast to one shape.
+    The operands have been broadcast to one shape. Short sums of dense rows allocate nothing.
     """
     shape = operands[0].shape
     if 0 in y.shape:
@@ -113,6 +118,7 @@ def reduce(
     leader = max(operands, key=lambda view: sum(stride != 0 for stride in view.strides))
     target, *sources = _merged([y.broadcast(shape), *operands], leader)
     if len(target.shape) > 4 or any(view.strides[3] not in (0, 1) for view in sources):
+        assert allocate is not None
         # Lay the values out with the reduced axes last, which makes them one axis.
         order = sorted(range(len(shape)), key=lambda axis: y.shape[axis] == 1)
         values = allocate(tuple(shape[axis] for axis in order), y.dtype)
@@ -149,7 +155,10 @@ def reduce(
         len(ranges) if r else n for ranges, r, n in zip(regions, reduced, kept, strict=True)
     )
     direct = partial_shape == final.shape and final.channels_last
-    partial = final if direct else allocate(partial_shape, y.dtype)
+    partial = final
+    if not direct:
+        assert allocate is not None
+        partial = allocate(partial_shape, y.dtype)
     stage = Stage(
         pointwise.reduce,
         regions,

@@ -23,8 +23,10 @@ class Staging:
 
     def read(self, x: View, regions: Regions) -> View:
         """`x` with channels innermost, within the regions."""
-        if x.channels_last:
-            return x
+        return x if x.channels_last else self.copied(x, regions)
+
+    def copied(self, x: View, regions: Regions) -> View:
+        """A dense copy of each box of `x`, with channels innermost."""
         staged = View.private(regions, x.shape, x.dtype)
         self._before.append(copy_stage(regions, x, staged))
         return staged

@@ -11,7 +11,8 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,8 @@ from faltung.cpu.jit.target import host
 from faltung.cpu.machine import MAX_THREADS
 
 _POINTER = ctypes.c_void_p
+_Kind = TypeVar("_Kind", bound="Team")
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, *[_POINTER] * 4)
 
 
 def _python_api(name: str, result: Any, *parameters: Any) -> Any:
@@ -55,7 +58,7 @@ class Team:
         self._job = memory.address(self._words)
         self._memory: list[NDArray[np.uint8]] = []
         self._scratch_bytes = 0
-        self._lead = ctypes.CFUNCTYPE(ctypes.c_int64, *[_POINTER] * 4)(_native(executor.lead, 4))
+        self._lead = _ENTRY(_native(executor.lead, 4))
         for at, name in (Job.ACQUIRE, "acquire_lock_timed"), (Job.RELEASE, "release_lock"):
             self._words[at] = ctypes.cast(ctypes.pythonapi[f"PyThread_{name}"], _POINTER).value or 0
         self._words[Job.NAP_LOCK] = _held_lock()
@@ -69,7 +72,9 @@ class Team:
         start = _python_api("PyThread_start_new_thread", ctypes.c_ulong, _POINTER, _POINTER)
         start(_native(executor.follow, 1), memory.address(seat))
 
-    def _grow(self, threads: int, scratch_bytes: int) -> None:
+    def _reserve(self, threads: int, scratch_bytes: int) -> None:
+        if threads <= len(self._memory) and scratch_bytes <= self._scratch_bytes:
+            return
         known, scratch_bytes = len(self._memory), max(scratch_bytes, self._scratch_bytes)
         # Pages count only once they are touched, so room to grow is free and saves faults later.
         scratch_bytes = next((n for n in (2**18, 2**25) if n >= scratch_bytes), scratch_bytes)
@@ -82,8 +87,7 @@ class Team:
 
     def run(self, program: int, buffers: bytes, threads: int, scratch_bytes: int) -> None:
         """Run a program to its end. After an exception, such as Ctrl-C, no thread is left in it."""
-        if threads > len(self._memory) or scratch_bytes > self._scratch_bytes:
-            self._grow(threads, scratch_bytes)
+        self._reserve(threads, scratch_bytes)
         unfinished = True
         try:
             unfinished = self._lead(self._job, program, buffers, threads)
@@ -93,6 +97,37 @@ class Team:
             if unfinished:
                 self._words[Job.CANCELLED] = 1
                 self._lead(self._job, None, None, None)
+
+
+class OpenMp(NamedTuple):
+    """The addresses of `GOMP_parallel` and `omp_get_thread_num` in a loaded OpenMP runtime."""
+
+    parallel: int
+    thread_number: int
+
+
+class _Borrower(Team):
+    """A team whose workers are an OpenMP runtime's, for the length of a run."""
+
+    def __init__(self) -> None:
+        super().__init__(MAX_THREADS)
+        self._lead = _ENTRY(_native(executor.borrow, 4))
+        self._words[Job.BODY] = _native(executor.borrowed, 1)
+
+    def _hire(self, number: int) -> None:
+        """The runtime has the threads."""
+
+    def run_on(
+        self, runtime: OpenMp, program: int, buffers: bytes, threads: int, scratch: int
+    ) -> None:
+        self._reserve(threads, scratch)
+        self._words[Job.PARALLEL], self._words[Job.THREAD_NUMBER] = runtime
+        self._lead(self._job, program, buffers, threads)
+
+
+# Another library's idle OpenMP workers spin, and would halve the speed of ours beside them. While
+# this holds their runtime, plans run on them instead, and Ctrl-C waits for the end of a plan.
+lender: ContextVar[OpenMp | None] = ContextVar("lender", default=None)
 
 
 class _Pool:
@@ -105,6 +140,7 @@ class _Pool:
         self.lock = threading.Lock()
         self.team: Team | None = None
         self.idle: list[Team] = []
+        self.borrowers: list[_Borrower] = []
 
 
 _pool = _Pool()
@@ -112,22 +148,28 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)
 
 
+def _take(idle: list[_Kind], make: Callable[[], _Kind]) -> _Kind:
+    try:
+        return idle.pop()
+    except IndexError:
+        return make()
+
+
 def run(program: int, buffers: bytes, threads: int, scratch_bytes: int) -> None:
     """Run a program. While another caller has the workers, this one computes on its own."""
-    lock, idle = _pool.lock, _pool.idle
-    if threads > 1 and lock.acquire(blocking=False):
+    lock, idle, borrowers = _pool.lock, _pool.idle, _pool.borrowers
+    if threads > 1 and (runtime := lender.get()):
+        borrower = _take(borrowers, _Borrower)
+        borrower.run_on(runtime, program, buffers, threads, scratch_bytes)
+        borrowers.append(borrower)
+    elif threads > 1 and lock.acquire(blocking=False):
         try:
             if _pool.team is None:
                 _pool.team = Team(MAX_THREADS)
             _pool.team.run(program, buffers, threads, scratch_bytes)
         finally:
             lock.release()
-        return
-    try:
-        team = idle.pop()
-    except IndexError:
-        team = Team(1)
-    try:
+    else:
+        team = _take(idle, lambda: Team(1))
         team.run(program, buffers, 1, scratch_bytes)
-    finally:
         idle.append(team)

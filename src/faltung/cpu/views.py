@@ -25,8 +25,8 @@ class Scratch:
 
     @property
     def nbytes(self) -> int:
-        """The size, with a cache line to spare for vectors that run past the last element."""
-        return self.count * self.dtype.itemsize + CACHE_LINE_BYTES
+        """The size, with room for a panel of vectors that runs past the last element."""
+        return self.count * self.dtype.itemsize + 6 * CACHE_LINE_BYTES
 
 
 @dataclass(slots=True, eq=False)

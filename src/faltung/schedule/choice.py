@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,18 @@ def choose(workload: Workload, dtype: np.dtype[Any], cpu: Cpu, algorithm: str = 
     ]
     offers += [(f"winograd{m}", winograd_schedule(workload, m, lanes, cpu)) for m in WINOGRAD_TILES]
 
+    return best_offer(
+        offers, algorithm, dtype, lambda offer: cost.cycles(workload, offer, dtype.itemsize, cpu)
+    )
+
+
+def best_offer(
+    offers: Iterable[tuple[str, Schedule | str]],
+    algorithm: str,
+    dtype: np.dtype[Any],
+    cycles: Callable[[Schedule], float],
+) -> Choice:
+    """The quickest accurate one of some named schedules, or reasons why there is none."""
     times: dict[Schedule, float] = {}
     refusals: dict[str, str] = {}
     for name, offer in offers:
@@ -52,7 +65,7 @@ def choose(workload: Workload, dtype: np.dtype[Any], cpu: Cpu, algorithm: str = 
             refusals[name] = f"its error could exceed {ERROR_BOUND:g}"
         else:
             handicap = _ODD_TILE_HANDICAP if name[-1] in "35" else 1
-            times[offer] = cost.cycles(workload, offer, dtype.itemsize, cpu) * handicap
+            times[offer] = cycles(offer) * handicap
     if not times:
         reason = next(why for name, why in refusals.items() if name.startswith(algorithm))
         raise UnservedError(f"algorithm={algorithm!r} cannot serve this convolution: {reason}")

@@ -38,6 +38,13 @@ class Algorithm:
         return self._unscaled.scale_output_columns(self._output_scales())
 
     @cached_property
+    def energy_gain(self) -> float:
+        """The energy of all products over that of one output, for independent data."""
+        rows = zip(self.matrices.input, self.matrices.weight, strict=True)
+        total = sum(sum(b * b for b in left) * sum(g * g for g in right) for left, right in rows)
+        return float(total / self.r)
+
+    @cached_property
     def input(self) -> Program:
         """Maps `size` inputs to `size` factors."""
         return Program.from_matrix(self.matrices.input)

@@ -2,6 +2,13 @@
 
 from faltung.cpu.convolution.base import describe_cpu
 from faltung.cpu.convolution.forward import Convolution, layer_epilogue
+from faltung.cpu.convolution.gradient import WeightGradient
 from faltung.cpu.convolution.transposed import TransposedConvolution
 
-__all__ = ["Convolution", "TransposedConvolution", "describe_cpu", "layer_epilogue"]
+__all__ = [
+    "Convolution",
+    "TransposedConvolution",
+    "WeightGradient",
+    "describe_cpu",
+    "layer_epilogue",
+]

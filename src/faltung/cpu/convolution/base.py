@@ -12,15 +12,15 @@ import numpy as np
 
 from faltung.cpu import machine
 from faltung.cpu.jit.target import Target
-from faltung.cpu.kernels.addresses import SPARE_ENTRIES
+from faltung.cpu.kernels.addresses import SPARE_ENTRIES, Source
 from faltung.cpu.kernels.epilogue import Epilogue
 from faltung.cpu.kernels.packing import Filter
 from faltung.cpu.plan import Stage
-from faltung.cpu.views import Scratch, View
+from faltung.cpu.views import CACHE_LINE_BYTES, Scratch, View
 from faltung.regions import Ranges, Regions, ceil_div, round_up, split
 from faltung.schedule import Cpu, Schedule, cost
 from faltung.schedule.partition import Costs, panel_ranges, partition
-from faltung.workload import Axis, Workload
+from faltung.workload import Workload
 
 ADDRESS = np.dtype(np.int64)
 
@@ -42,6 +42,23 @@ def _zeros(count: int, dtype: np.dtype[Any]) -> View:
 def zeros(count: int, dtype: np.dtype[Any]) -> View:
     """At least `count` zeros and a vector more, under strides that stay at the first."""
     return _zeros(round_up(count + 64, 1024), dtype)
+
+
+def source_of(workload: Workload, x: View) -> Source:
+    """A workload's input as a kernel's argument."""
+    # Tiles overrun the last output. Pixels that only those would read count as padding, since a
+    # copy of `x` in scratch need not hold them.
+    height, width = (
+        axis._replace(size=min(axis.size, max(axis.window(0, axis.output)[1], 0)))
+        for axis in (workload.height, workload.width)
+    )
+    return Source._make((x, height, width, zeros(workload.in_channels, x.dtype)))
+
+
+def staggered(count: int, dtype: np.dtype[Any]) -> int:
+    """Room for `count` elements in an odd number of cache lines, so that sets fill evenly."""
+    line = CACHE_LINE_BYTES // dtype.itemsize
+    return (ceil_div(count, line) | 1) * line
 
 
 def address_table(lines: int, capacity: int) -> Scratch:
@@ -132,17 +149,6 @@ class Algorithm(ABC):
         return regions.with_channels(
             lambda start, stop: (start // outputs * inputs, ceil_div(stop, outputs) * inputs)
         )
-
-    def source(self, x: View) -> tuple[View, Axis, Axis, View]:
-        """The fields of a kernel's `Source`."""
-        workload = self.workload
-        # Tiles overrun the last output. Pixels that only those would read count as padding, since
-        # a copy of `x` in scratch need not hold them.
-        height, width = (
-            axis._replace(size=min(axis.size, max(axis.window(0, axis.output)[1], 0)))
-            for axis in (workload.height, workload.width)
-        )
-        return x, height, width, zeros(workload.in_channels, x.dtype)
 
     def filter(self, w: Weights) -> Filter:
         """The weights as a kernel's argument."""

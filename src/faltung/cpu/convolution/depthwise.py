@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 
-from faltung.cpu.convolution.base import Algorithm, Operands, Weights, address_table
+from faltung.cpu.convolution.base import Algorithm, Operands, Weights, address_table, source_of
 from faltung.cpu.kernels import depthwise, packing
-from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.plan import Stage
 from faltung.cpu.views import View
 from faltung.regions import Regions, ceil_div, split
+from faltung.schedule import Schedule
+from faltung.workload import Workload
+
+
+def patch_of(workload: Workload, schedule: Schedule) -> depthwise.Patch:
+    """The outputs and taps that the kernel unrolls."""
+    height, width = workload.height, workload.width
+    down = depthwise.Reach(1, 1, 1, 1)
+    if schedule.unrolled_rows:
+        down = depthwise.Reach(
+            schedule.unrolled_rows, height.kernel, height.stride, height.dilation
+        )
+    across = depthwise.Reach(schedule.tile.rows, width.kernel, width.stride, width.dilation)
+    return depthwise.Patch(down, across, workload.group_inputs, workload.group_outputs)
 
 
 class Depthwise(Algorithm):
     """A panel is one vector of whole groups."""
 
-    @property
+    @functools.cached_property
     def _patch(self) -> depthwise.Patch:
-        workload, tile = self.workload, self.schedule.tile
-        height, width = workload.height, workload.width
-        down = depthwise.Reach(1, 1, 1, 1)
-        if rows := self.schedule.unrolled_rows:
-            down = depthwise.Reach(rows, height.kernel, height.stride, height.dilation)
-        across = depthwise.Reach(tile.rows, width.kernel, width.stride, width.dilation)
-        return depthwise.Patch(down, across, workload.group_inputs, workload.group_outputs)
+        return patch_of(self.workload, self.schedule)
 
     @property
     def panel_outputs(self) -> int:
@@ -60,17 +68,15 @@ class Depthwise(Algorithm):
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
         workload, patch = self.workload, self._patch
-        groups = patch.groups(self.lanes)
-        full = groups * workload.group_inputs == groups * workload.group_outputs == self.lanes
         stage = Stage(
             depthwise.depthwise,
             regions,
-            source=Source._make(self.source(operands.x)),
+            source=source_of(workload, operands.x),
             packed=operands.packed,
             y=operands.y,
             epilogue=operands.epilogue,
             patch=patch,
-            ragged=not full or workload.groups % groups != 0,
+            ragged=patch.is_ragged(workload.groups, self.lanes),
             table=address_table(
                 workload.height.kernel * patch.down.outputs, len(patch.across.readers())
             ),

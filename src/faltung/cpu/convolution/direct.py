@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from faltung.cpu.convolution.base import Algorithm, Operands, Weights, address_table, zeros
+from faltung.cpu.convolution.base import (
+    Algorithm,
+    Operands,
+    Weights,
+    address_table,
+    source_of,
+    zeros,
+)
 from faltung.cpu.kernels import copy, direct, packing
 from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.epilogue import Epilogue
@@ -15,7 +22,7 @@ from faltung.cpu.views import Scratch, View
 from faltung.regions import Regions, ceil_div, round_up
 from faltung.schedule.partition import panel_ranges
 from faltung.schedule.records import Tile
-from faltung.workload import Axis
+from faltung.workload import Axis, Workload
 
 
 def product(
@@ -37,6 +44,23 @@ def product(
     sizes = outputs, taps, run, tap_block, run_block, capacity
     ragged = outputs % tile.width(lanes) != 0 or tile.width(lanes) % lanes != 0
     return direct.Product._make((tile, ragged, *sizes, table, partial))
+
+
+def dense_rows(workload: Workload, regions: Regions, x: View) -> tuple[Stage, View, Axis, Axis]:
+    """A stage that packs the inputs of some regions densely, with their padding, and the result.
+
+    Under the two axes that go with it, a whole row of the kernel is one tap.
+    """
+    height, width = workload.height, workload.width
+    window = regions.windows(height, width, clip=False)
+    staged = View.private(window, x.shape, x.dtype)
+    fill = Stage(
+        copy.copy_with_border, window, x=x, y=staged, method=copy.Method.between(x, staged)
+    )
+    # In coordinates that start at the padding, every pixel that is read exists.
+    padded = staged.sliced(1, -height.before, 1).sliced(2, -width.before, 1)
+    rows = Axis(height.size + height.before + height.after, height.kernel, height.stride)
+    return fill, padded, rows, Axis(width.size + width.before + width.after, 1, width.stride)
 
 
 class Direct(Algorithm):
@@ -99,17 +123,9 @@ class Narrow(Direct):
     reads_any_layout = True
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
-        height, width, x = self.workload.height, self.workload.width, operands.x
-        window = self.group_inputs(regions).windows(height, width, clip=False)
-        staged = View.private(window, x.shape, x.dtype)
-        method = copy.Method.between(x, staged)
-        fill = Stage(copy.copy_with_border, window, x=x, y=staged, method=method)
-        # In coordinates that start at the padding, every pixel that is read exists.
-        padded = staged.sliced(1, -height.before, 1).sliced(2, -width.before, 1)
-        rows = Axis(height.size + height.before + height.after, height.kernel, height.stride)
-        columns = Axis(width.size + width.before + width.after, 1, width.stride)
-        run = width.kernel * self.workload.in_channels
-        return [fill, self._sum(regions, operands, padded, rows, columns, run)]
+        fill, x, rows, columns = dense_rows(self.workload, self.group_inputs(regions), operands.x)
+        run = self.workload.width.kernel * self.workload.in_channels
+        return [fill, self._sum(regions, operands, x, rows, columns, run)]
 
 
 class Im2col(Direct):
@@ -124,9 +140,9 @@ class Im2col(Direct):
         gather = Stage(
             copy.gather_patches,
             boxes,
-            source=Source._make(self.source(operands.x)),
+            source=source_of(workload, operands.x),
             y=patches,
-            group_inputs=workload.group_inputs,
+            run=workload.group_inputs,
         )
         return [
             gather,

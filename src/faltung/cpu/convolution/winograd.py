@@ -5,19 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable
+from typing import Literal
 
-from faltung.cpu.convolution.base import ADDRESS, Algorithm, Operands, Weights
+from faltung.cpu.convolution.base import ADDRESS, Algorithm, Operands, Weights, source_of, staggered
 from faltung.cpu.convolution.direct import product
 from faltung.cpu.kernels import guard, packing, winograd
 from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.transforms import CHUNK_BYTES, Tiling
 from faltung.cpu.plan import Stage
-from faltung.cpu.views import CACHE_LINE_BYTES, Scratch, View
+from faltung.cpu.views import Scratch, View
 from faltung.decomposition import decompose
-from faltung.regions import Ranges, Regions, ceil_div, round_up, split
-from faltung.schedule import cost
+from faltung.regions import Regions, ceil_div, round_up, split
+from faltung.schedule import Schedule, cost
 from faltung.schedule.records import Tile
-from faltung.workload import Axis
+from faltung.workload import Workload
 
 # The error that an outlier may cause elsewhere, over the largest output that it does not touch.
 OUTLIER_ERROR = 1e-3
@@ -27,6 +28,27 @@ _REPAIR_PIXELS = 256
 _REPAIR_DEPTH = 128
 
 
+def tilings_of(
+    workload: Workload, schedule: Schedule, role: Literal["forward", "gradient"]
+) -> tuple[Tiling, ...]:
+    """The tiles down and across."""
+    axes = zip((workload.height, workload.width), schedule.transforms, strict=True)
+    return tuple(Tiling(transform, decompose(axis, transform.r), role) for axis, transform in axes)
+
+
+def tile_inputs(
+    workload: Workload, tilings: tuple[Tiling, ...], regions: Regions, *, clip: bool
+) -> Regions:
+    """The inputs of whole tiles, under a kernel that zeros have filled up to whole pieces."""
+    rows, columns = (
+        [(start, round_up(stop, tiling.period)) for start, stop in ranges]
+        for ranges, tiling in zip(regions[1:3], tilings, strict=True)
+    )
+    height = workload.height._replace(kernel=tilings[0].pieces.kernel)
+    width = workload.width._replace(kernel=tilings[1].pieces.kernel)
+    return regions._replace(rows=rows, columns=columns).windows(height, width, clip=clip)
+
+
 class Winograd(Algorithm):
     """A work item is a box of tiles and some panels of one group."""
 
@@ -34,10 +56,7 @@ class Winograd(Algorithm):
 
     @functools.cached_property
     def _tilings(self) -> tuple[Tiling, ...]:
-        axes = zip(
-            (self.workload.height, self.workload.width), self.schedule.transforms, strict=True
-        )
-        return tuple(Tiling(transform, decompose(axis, transform.r)) for axis, transform in axes)
+        return tilings_of(self.workload, self.schedule, "forward")
 
     @property
     def _positions(self) -> int:
@@ -47,14 +66,9 @@ class Winograd(Algorithm):
     def _steps(self) -> int:
         return cost.winograd_steps(self.workload, self.schedule)
 
-    def _staggered(self, count: int) -> int:
-        """Room for `count` elements in an odd number of cache lines, so that sets fill evenly."""
-        line = CACHE_LINE_BYTES // self.dtype.itemsize
-        return (ceil_div(count, line) | 1) * line
-
     @property
     def _position_stride(self) -> int:
-        return self._staggered(self.panels * self.width * self._steps)
+        return staggered(self.panels * self.width * self._steps, self.dtype)
 
     @property
     def packed_count(self) -> int:
@@ -93,25 +107,11 @@ class Winograd(Algorithm):
         ]
         return Regions._make([*pixels, channels])
 
-    def _reach(self, regions: Regions, *, clip: bool) -> Regions:
-        """The inputs of whole tiles, under a kernel that zeros have filled up to whole pieces."""
-
-        def whole(ranges: Ranges, tiling: Tiling) -> Ranges:
-            return [(start, round_up(stop, tiling.period)) for start, stop in ranges]
-
-        down, across = self._tilings
-        height: Axis = self.workload.height._replace(kernel=down.pieces.kernel)
-        width: Axis = self.workload.width._replace(kernel=across.pieces.kernel)
-        tiles = regions._replace(
-            rows=whole(regions.rows, down), columns=whole(regions.columns, across)
-        )
-        return self.group_inputs(tiles).windows(height, width, clip=clip)
-
     def inputs(self, regions: Regions) -> Regions:
-        return self._reach(regions, clip=True)
+        return tile_inputs(self.workload, self._tilings, self.group_inputs(regions), clip=True)
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
-        source = Source._make(self.source(operands.x))
+        source = source_of(self.workload, operands.x)
         lists = (Scratch(3 * regions.pixels + 1, ADDRESS) for _ in range(2))
         findings = guard.Findings._make(guard.PixelList._make([words]) for words in lists)
         return [
@@ -122,7 +122,7 @@ class Winograd(Algorithm):
 
     def _survey(self, regions: Regions, source: Source, findings: guard.Findings) -> Stage:
         workload, (down, across) = self.workload, self._tilings
-        _, rows, columns, _ = self._reach(regions, clip=False).extent
+        _, rows, columns, _ = tile_inputs(workload, self._tilings, regions, clip=False).extent
         stride = round_up(columns + 4, self.lanes)
         maps = (Scratch(lines * stride, self.dtype) for lines in (rows, down.transform.m + 2))
         # The error estimate holds where all pixels have one energy, and grows with its root.
@@ -145,16 +145,13 @@ class Winograd(Algorithm):
     def _convolve(self, regions: Regions, source: Source, operands: Operands) -> Stage:
         workload, (down, across), tile = self.workload, self._tilings, self.schedule.tile
         images, rows, columns, channels = regions.extent
-        tiles = images * math.prod(
-            round_up(size, t.period) // t.transform.m
-            for size, t in ((rows, down), (columns, across))
-        )
+        tiles = images * down.most_tiles(rows) * across.most_tiles(columns)
         capacity = min(tiles, self.load.capacity)
         # A piece's last vector is written whole, so there is room for it after the last piece too.
         input_stride = self._row_stride(self._steps + -workload.group_inputs % self.lanes)
         product_stride = self._row_stride(round_up(channels, self.width))
         rows_run = max(capacity + 1, ceil_div(capacity, tile.rows) * (tile.rows - 1))
-        slot_stride = self._staggered(rows_run * max(input_stride, product_stride))
+        slot_stride = staggered(rows_run * max(input_stride, product_stride), self.dtype)
         block = (
             capacity,
             Scratch((self._positions + 1) * slot_stride + tile.rows * input_stride, self.dtype),
@@ -185,7 +182,7 @@ class Winograd(Algorithm):
         """Rows that lie a kilobyte or more apart would compete for a few cache sets."""
         if count * self.dtype.itemsize < 1024:
             return round_up(count, self.lanes)
-        return self._staggered(count)
+        return staggered(count, self.dtype)
 
     def _repair(
         self, regions: Regions, source: Source, findings: guard.Findings, operands: Operands

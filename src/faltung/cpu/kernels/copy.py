@@ -165,18 +165,14 @@ def copy_with_border(k: Builder, region: Region, *, x: Tensor, y: Tensor, method
     _copy_box(k, region._replace(rows=rows, columns=columns), x, y, method)
 
 
-def gather_patches(
-    k: Builder, region: Region, *, source: Source, y: Tensor, group_inputs: Value
-) -> None:
-    """im2col: write each output pixel's window to its channels of `y`, as `[group][tap][input]`."""
-    height, width = source.height, source.width
-    patch = height.kernel * width.kernel * group_inputs
-    for image, row, column in each_pixel(k, region):
-        with (
-            k.loop(*region.channels, patch) as first,
-            k.loop(0, height.kernel) as i,
-            k.loop(0, width.kernel) as j,
-        ):
+def gather_patches(k: Builder, region: Region, *, source: Source, y: Tensor, run: Value) -> None:
+    """im2col: the channels of `y` are each output pixel's window, as `[group][tap][run]`."""
+    kernel, taps = source.width.kernel, source.height.kernel * source.width.kernel
+    with k.loop(region.channels.start // run, (region.channels.stop + run - 1) // run) as number:
+        start = k.maximum(number * run, region.channels.start)
+        count = k.minimum((number + 1) * run, region.channels.stop) - start
+        tap, offset = number % taps, number // taps * run + start % run
+        i, j = tap // kernel, tap % kernel
+        for image, row, column in each_pixel(k, region):
             pixel = source.pixel(image, source.row(row, i), source.column(column, j))
-            target = y.at(image, row, column, first + (i * width.kernel + j) * group_inputs)
-            copy_run(k, pixel + first // patch * group_inputs, target, group_inputs)
+            copy_run(k, pixel + offset, y.at(image, row, column, start), count)

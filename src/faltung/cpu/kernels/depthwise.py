@@ -6,6 +6,7 @@ brings each lane the inputs of its group.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass
@@ -25,6 +26,11 @@ class Reach:
     kernel: int
     stride: int
     dilation: int
+
+    @property
+    def single(self) -> Reach:
+        """The window of one output."""
+        return dataclasses.replace(self, outputs=1)
 
     def readers(self) -> dict[int, list[tuple[int, int]]]:
         """For each input position that is read, the outputs and taps that read it."""
@@ -54,6 +60,16 @@ class Patch:
     def groups(self, lanes: int) -> int:
         """The number of groups in a vector."""
         return lanes // max(self.group_inputs, self.group_outputs)
+
+    def picks(self, lanes: int) -> list[int]:
+        """For each lane of outputs, the lane of its group's first input."""
+        last = self.groups(lanes) - 1
+        return [min(lane // self.group_outputs, last) * self.group_inputs for lane in range(lanes)]
+
+    def is_ragged(self, groups: int, lanes: int) -> bool:
+        """Whether some vector of inputs or outputs is not full."""
+        each = self.groups(lanes)
+        return groups % each != 0 or each * min(self.group_inputs, self.group_outputs) != lanes
 
 
 def _list_inputs(
@@ -90,7 +106,7 @@ def depthwise(
     lanes, down, across = k.lanes(y.element), patch.down, patch.across
     groups, rows, columns = patch.groups(lanes), down.readers(), across.readers()
     inputs, outputs = groups * patch.group_inputs, groups * patch.group_outputs
-    picks = [min(i // patch.group_outputs, groups - 1) * patch.group_inputs for i in range(lanes)]
+    picks = patch.picks(lanes)
     tap_stride = patch.group_inputs * lanes
     cells = list(itertools.product(range(down.outputs), range(across.outputs)))
 

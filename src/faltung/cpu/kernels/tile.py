@@ -84,16 +84,26 @@ class Sums:
                 yield total, row + v * self.lanes
 
     def add_products(
-        self, rows: Sequence[Pointer], panel: Pointer, depth: Index, ahead: Lookahead
+        self,
+        rows: Sequence[Pointer],
+        panel: Pointer,
+        depth: Index,
+        ahead: Lookahead | None,
+        strides: tuple[Index, Index] | None = None,
     ) -> None:
-        """`sums[r][v] += rows[r][d] * panel[d][v]` for each d below `depth`, at least 1."""
+        """`sums[r][v] += rows[r][d] * panel[d][v]` for each d below `depth`, at least 1.
+
+        `strides` are those of d in the rows and the panel, where these are not packed.
+        """
         k, tile = self._k, self._tile
+        row_stride, panel_stride = strides or (1, tile.width(self.lanes))
         with k.loop(0, depth, tile.fold, never_empty=True) as d:
-            step = panel + d * tile.width(self.lanes)
+            step = panel + d * panel_stride
             weights = [(step + v * self.lanes).load(self.lanes) for v in range(tile.vectors)]
-            ahead.step()
+            if ahead is not None:
+                ahead.step()
             for sums, row in zip(self._sums, rows, strict=True):
-                x = (row + d).load(tile.fold).splat(self.lanes)
+                x = (row + d * row_stride).load(tile.fold).splat(self.lanes)
                 for total, w in zip(sums, weights, strict=True):
                     total.set(k.multiply_add(x, w, total.get()))
 

@@ -8,7 +8,7 @@ for several vectors and memory is read in runs.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from faltung import winograd
 from faltung.cpu.jit.builder import Builder
@@ -24,15 +24,30 @@ CHUNK_BYTES = 256
 
 
 class Tiling(NamedTuple):
-    """The tiles of one axis. A tile holds `m` outputs that lie `pieces.output_step` apart."""
+    """The tiles of one axis. A tile holds `m` outputs that lie `pieces.output_step` apart.
+
+    For a weight gradient, F(r, m) takes a tile of inputs and, in the place of a kernel, a tile of
+    the output's gradient.
+    """
 
     transform: Transform
     pieces: Pieces
+    role: Literal["forward", "gradient", "output gradient"] = "forward"
 
     @property
     def algorithm(self) -> winograd.Algorithm:
         """The programs of the transform."""
-        return winograd.algorithm(self.transform.m, self.transform.r)
+        m, r = self.transform.m, self.transform.r
+        return winograd.algorithm(m, r) if self.role == "forward" else winograd.algorithm(r, m)
+
+    @property
+    def entry(self) -> winograd.Program:
+        """The program that takes a tile into the transformed domain."""
+        return self.algorithm.weight if self.role == "output gradient" else self.algorithm.input
+
+    def most_tiles(self, outputs: int) -> int:
+        """The tiles of the periods that hold some consecutive outputs."""
+        return -(-outputs // self.period) * self.pieces.output_step
 
     @property
     def period(self) -> int:
@@ -57,6 +72,14 @@ class Corner(NamedTuple):
     image: Value
     row: Value
     column: Value
+
+
+def each_corner(k: Builder, region: Region, down: Tiling, across: Tiling) -> Iterator[Corner]:
+    """Loop over the tiles of a region."""
+    with k.loop(*region.images) as image:
+        for row in down.each_tile(k, region.rows):
+            for column in across.each_tile(k, region.columns):
+                yield Corner(image, row, column)
 
 
 def apply(k: Builder, program: winograd.Program, values: Sequence[Value]) -> list[Value]:
@@ -87,7 +110,7 @@ def transform_input(
 
     The last vector of each position is written whole.
     """
-    lanes, rows, columns = k.lanes(buffer.element), down.transform.size, across.transform.size
+    lanes, rows, columns = k.lanes(buffer.element), down.entry.inputs, across.transform.size
     with (
         k.loop(0, down.pieces.total, never_empty=True) as row_piece,
         k.loop(0, across.pieces.total, never_empty=True) as column_piece,
@@ -100,18 +123,18 @@ def transform_input(
                 row = top + i * down.pieces.input_step
                 pixels = [
                     source.pixel(corner.image, row, left + j * across.pieces.input_step)
-                    for j in range(columns)
+                    for j in range(across.entry.inputs)
                 ]
                 with k.loop(0, count, lanes, never_empty=True) as c:
                     mask = channel_mask(k, count - c, lanes, ragged=ragged)
                     line = [
                         (pixel + (channels.start + start + c)).load(lanes, mask) for pixel in pixels
                     ]
-                    for n, value in enumerate(apply(k, across.algorithm.input, line)):
+                    for n, value in enumerate(apply(k, across.entry, line)):
                         (buffer + (n * rows + i) * chunk + c).store(value)
             with k.loop(0, columns) as j, k.loop(0, count, lanes, never_empty=True) as c:
                 line = [(buffer + (j * rows + n) * chunk + c).load(lanes) for n in range(rows)]
-                for n, value in enumerate(apply(k, down.algorithm.input, line)):
+                for n, value in enumerate(apply(k, down.entry, line)):
                     (piece + (n * columns + j) * stride + start + c).store(value)
 
 

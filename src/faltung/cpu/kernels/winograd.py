@@ -16,7 +16,13 @@ from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.epilogue import Epilogue
 from faltung.cpu.kernels.fetching import Fetcher
 from faltung.cpu.kernels.tile import Lookahead, each_tile
-from faltung.cpu.kernels.transforms import Corner, Tiling, transform_input, transform_output
+from faltung.cpu.kernels.transforms import (
+    Corner,
+    Tiling,
+    each_corner,
+    transform_input,
+    transform_output,
+)
 from faltung.cpu.linkage import Region, Span, Tensor
 from faltung.schedule.records import Tile
 
@@ -54,12 +60,10 @@ class Weights(NamedTuple):
 
 def _list_tiles(k: Builder, region: Region, down: Tiling, across: Tiling, into: Pointer) -> Value:
     count = k.counter()
-    with k.loop(*region.images) as image:
-        for row in down.each_tile(k, region.rows):
-            for column in across.each_tile(k, region.columns):
-                for field, value in enumerate((image, row, column)):
-                    into[count.get() * 3 + field] = value
-                count.set(count.get() + 1)
+    for corner in each_corner(k, region, down, across):
+        for field, value in enumerate(corner):
+            into[count.get() * 3 + field] = value
+        count.set(count.get() + 1)
     return count.get()
 
 
