@@ -8,16 +8,22 @@ import sys
 import numpy as np
 import pytest
 from helpers import run_script
+from network_helpers import make
 
+import faltung as fl
 from faltung.cpu import executor
-from faltung.cpu.convolution import Convolution, Epilogue, describe_cpu
+from faltung.cpu.convolution import Convolution, describe_cpu, layer_epilogue
 from faltung.cpu.jit import compiler
 from faltung.cpu.jit.builder import Builder
 from faltung.cpu.jit.target import ISAS, SYSTEMS, cross
 from faltung.cpu.jit.values import Type
 from faltung.cpu.plan import Program
 from faltung.cpu.views import View, dense_strides
+from faltung.graph.fusion import fuse
+from faltung.graph.segments import trace_segment
+from faltung.graph.trace import Tensor
 from faltung.notation import parse_workload
+from faltung.runtime.lowering import Lowering, Options
 from faltung.schedule import choose
 
 FLOAT = np.dtype(np.float32)
@@ -29,7 +35,19 @@ LAYERS = {
     "depthwise": ("1x64x28x28,3x3,p1,g64", "direct", "NHWC"),
     "winograd": ("4096x64x256x256,k64,3x3,p1", "winograd6", "NHWC"),
 }
+NETWORK = """network (float[2, 19, 12, 12] x) => (float[2, 19, 6, 6] y) {
+    a = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)
+    b = Resize<mode = "linear">(a, , scales)
+    c = AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(b)
+    d = MatMul(c, a)
+    e = Softmax(d)
+    f = GlobalAveragePool(c)
+    g = Erf(e)
+    y = Mul(f, g)
+}"""
+FAMILIES = [*LAYERS, "network"]
 KERNELS = {
+    *("pool", "resample", "matmul", "reduce", "elementwise"),
     *("copy", "copy_with_border", "gather_patches", "list_lines", "pack_direct", "pack_winograd"),
     *("direct", "depthwise", "survey", "winograd", "repair"),
 }
@@ -42,15 +60,34 @@ def dense(slot, shape, order="NHWC"):
     return View(slot, shape, tuple(strides[order.index(axis)] for axis in "NHWC"), FLOAT)
 
 
+def network_functions(target):
+    """Those of a network with no weights to pack ahead, so that nothing has to run."""
+    model = make(NETWORK, scales=np.float32([1, 1, 2, 2]))
+    graph = fl.load(model).graph
+    x = Tensor((2, 19, 12, 12), FLOAT)
+    traced = trace_segment(graph, graph.nodes, 0, {"x": x}, ["y"])
+    y = traced.live["y"]
+    given, result = (
+        View(slot, t.shape, dense_strides(t.shape), FLOAT) for slot, t in ((1, x), (2, y))
+    )
+    lowering = Lowering(
+        fuse(traced.calls, [y]), {x: given}, [(y, result)], Options(target, 2, "auto")
+    )
+    steps = [step for piece in lowering.pieces for step in piece.steps]
+    return list(dict.fromkeys(Program(steps, target).functions.values()))
+
+
 def functions(layer, target):
-    """The native functions that pack and run one of the layers."""
+    """The native functions that pack and run one of the layers, or that run the small network."""
+    if layer == "network":
+        return network_functions(target)
     text, algorithm, order = LAYERS[layer]
     workload = parse_workload(text)
     cpu = dataclasses.replace(describe_cpu(target), l1_bytes=32 << 10, l2_bytes=1 << 20)
-    kernels = Convolution(workload, choose(workload, FLOAT, cpu, algorithm).schedule, FLOAT, target)
+    kernels = Convolution(workload, FLOAT, target, choose(workload, FLOAT, cpu, algorithm))
     x, y = dense(0, workload.input_shape, order), dense(1, workload.output_shape, order)
     w, packed = dense(2, workload.weight_shape), View.flat(kernels.packed_bytes, FLOAT, 3)
-    epilogue = Epilogue(activation="relu")
+    epilogue = layer_epilogue(FLOAT, activation="relu")
     steps = kernels.pack(w, packed, 2) + kernels.steps(x, w, packed, y, epilogue, 2)
     return list(Program(steps, target).functions.values())
 
@@ -86,11 +123,11 @@ def tile_loops(assembly):
 
 
 def test_the_layers_cover_the_kernels():
-    used = {f.kernel.__name__ for layer in LAYERS for f in functions(layer, cross("avx2"))}
+    used = {f.kernel.__name__ for layer in FAMILIES for f in functions(layer, cross("avx2"))}
     assert used >= KERNELS
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", FAMILIES)
 @pytest.mark.parametrize("name", ISAS)
 def test_kernels_compile_without_imports_or_large_frames(name, layer):
     target = cross(name)

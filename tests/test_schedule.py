@@ -46,8 +46,7 @@ def schedule_of(text, target, algorithm="auto"):
 
 
 def regions_of(text, target, threads, algorithm="auto"):
-    schedule = schedule_of(text, target, algorithm)
-    return Convolution(parse_workload(text), schedule, FLOAT, target).algorithm.regions(threads)
+    return Convolution(parse_workload(text), FLOAT, target, algorithm).algorithm.regions(threads)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7, 64])
@@ -116,7 +115,7 @@ def test_only_a_tile_that_is_named_may_break_the_error_bound():
 
 
 def test_winograd_refuses_what_it_cannot_serve(target):
-    with pytest.raises(ValueError, match="no two taps"):
+    with pytest.raises(ValueError, match="save no products"):
         schedule_of("1x8x9x9,2x2,s2", target, "winograd")
     with pytest.raises(ValueError, match="too widely"):
         schedule_of("1x8x9000x9000,3x3,d4000", target, "winograd")

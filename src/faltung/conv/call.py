@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -42,7 +42,7 @@ class Problem(NamedTuple):
     result_layout: Layout
 
 
-class Operation(Protocol):
+class Operation(Hashable, Protocol):
     """A product of images x and a second factor w. Equal operations share their plans."""
 
     def channels(self, geometry: Geometry, w_shape: Shape) -> int:
