@@ -76,13 +76,6 @@ class Regions(NamedTuple):
             for axis in zip(*grids, strict=True)
         )
 
-    def following(self) -> Regions:
-        """For each box, the one that the same thread most likely takes next."""
-        for axis in 1, 2, 0:
-            if len(ranges := self[axis]) > 1:
-                return self._replace(**{self._fields[axis]: [*ranges[1:], (0, 0)]})
-        return self._replace(images=[(0, 0)])
-
     def with_channels(self, rule: Callable[[int, int], tuple[int, int]]) -> Regions:
         """The same pixels, with each range of channels mapped to another."""
         return self._replace(channels=[rule(*span) for span in self.channels])

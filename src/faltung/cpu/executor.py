@@ -32,6 +32,7 @@ class StepRecord(NamedTuple, Generic[Word]):
     runs: Word  # this many consecutive items share...
     run_boxes: Word  # ...this many consecutive boxes
     flag_at: Word  # a buffer and an offset in bytes, or zero
+    ahead: Word  # a bit for each box that is the next one's
 
 
 class Job(IntEnum):
@@ -119,8 +120,10 @@ def _run_item(
             memory[TURN_AT + offset] = word
         with k.loop(0, 4) as axis:
             divisor, parts, ranges_at = (program[step.axes_at + 3 * axis + i] for i in range(3))
-            ranges = program + ranges_at + number // divisor % parts * step.boxes * 2
+            current, following = ((number + i) // divisor % parts for i in (0, 1))
             with k.loop(0, step.boxes) as box:
+                row = k.where((step.ahead >> box & 1).eq(0), current, following)
+                ranges = program + ranges_at + row * step.boxes * 2
                 (memory + (box + 1) * BOX_WORDS + 2 * axis).store((ranges + 2 * box).load(2))
         with k.loop(0, step.stages) as position:
             stage = program + step.stages_at + 3 * position

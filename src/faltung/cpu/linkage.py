@@ -44,6 +44,10 @@ TURN_AT = MAX_BOXES * BOX_WORDS
 ABSOLUTE, THREAD = -2, -1
 
 
+class Ahead(Regions):
+    """Regions of which a stage gets the box that its thread will most likely take next."""
+
+
 class Span(NamedTuple):
     """A run-time range."""
 

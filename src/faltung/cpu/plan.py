@@ -13,7 +13,16 @@ import numpy as np
 from faltung.cpu import memory, threads
 from faltung.cpu.executor import StepRecord
 from faltung.cpu.jit.target import Target, host
-from faltung.cpu.linkage import BOX_WORDS, MAX_BOXES, TURN_AT, Kernel, Specialization, encode, link
+from faltung.cpu.linkage import (
+    BOX_WORDS,
+    MAX_BOXES,
+    TURN_AT,
+    Ahead,
+    Kernel,
+    Specialization,
+    encode,
+    link,
+)
 from faltung.cpu.views import CACHE_LINE_BYTES, Scratch, View
 from faltung.regions import Regions, round_up
 
@@ -133,8 +142,9 @@ class Program:
             encode(step.only_if, words, layout)
             words[flag_at + 1] += step.only_if.dtype.itemsize - 4  # the bytes with the exponent
         boxes = math.prod(parts[:3]) if step.runs else 1
+        ahead = sum(1 << i for i, regions in enumerate(layout.boxes) if type(regions) is Ahead)
         tables = len(calls), stages_at, len(layout.boxes), axes_at
-        return StepRecord(first_item, step.items, *tables, step.runs or 1, boxes, flag_at)
+        return StepRecord(first_item, step.items, *tables, step.runs or 1, boxes, flag_at, ahead)
 
 
 class Plan:

@@ -2,16 +2,43 @@
 
 from __future__ import annotations
 
-from faltung.cpu.kernels import copy
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from faltung.cpu import machine
+from faltung.cpu.kernels import copy, fetching
+from faltung.cpu.kernels.addresses import SPARE_ENTRIES
 from faltung.cpu.kernels.epilogue import Epilogue
 from faltung.cpu.plan import Stage
-from faltung.cpu.views import View
+from faltung.cpu.views import Scratch, View
 from faltung.regions import Regions
+
+_MOST_LINES = 16384
 
 
 def copy_stage(regions: Regions, x: View, y: View) -> Stage:
     """The stage that copies the regions of `x` to `y`."""
     return Stage(copy.copy, regions, x=x, y=y, method=copy.Method.between(x, y))
+
+
+def fetch_ahead(
+    regions: Regions, wanted: Sequence[tuple[View, Regions]]
+) -> tuple[list[Stage], Scratch]:
+    """Stages that list the cache lines of some boxes, and their list, for a `fetching.Fetcher`.
+
+    That gains up to a third on tensors that come from memory, and loses 3% on those in the last
+    cache (Zen 5), for which the list stays empty.
+    """
+    lines = Scratch(_MOST_LINES + SPARE_ENTRIES, np.dtype(np.int64))
+    wanted = [(tensor, boxes) for tensor, boxes in wanted if tensor.origin is None]
+    if sum(math.prod(x.shape) * x.dtype.itemsize for x, _ in wanted) < machine.caches().l3 // 2:
+        return [Stage(fetching.list_nothing, regions, lines=lines)], lines
+    return [
+        Stage(fetching.list_lines, boxes, tensor=x, lines=lines, capacity=_MOST_LINES, append=i)
+        for i, (x, boxes) in enumerate(wanted)
+    ], lines
 
 
 class Staging:

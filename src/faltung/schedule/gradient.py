@@ -75,8 +75,10 @@ def _work(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> _W
     else:
         positions, units, rows = 1, workload.pixels, taps * inputs
         runs = workload.height.kernel if is_narrow(workload) else taps
-        reading = 2.0 * rows / lanes + 6 * runs
-        repeated = 4.0 * rows * vectors, 1.0 * units * vectors, units * reading
+        reading = 4.0 * rows / lanes + 6 * runs
+        # Each part of a patch may have to fetch all channels of the pixels under it.
+        under = (taps > 1) * workload.height.stride * workload.width.stride * inputs / lanes
+        repeated = 4.0 * rows * vectors, 4.0 * units * (vectors + under), units * reading
         least = Shares(1, ceil_div(rows, 768), ceil_div(panels * width, 256))
         most_inputs = ceil_div(rows, 3 * lanes)
     products = (units + 8) * max(rows, 5) * panels * max(schedule.tile.vectors, 1.4) / 2

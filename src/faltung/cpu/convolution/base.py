@@ -81,14 +81,15 @@ class Operands(NamedTuple):
     packed: View
     y: View
     epilogue: Epilogue[View]
-    lines: Scratch
+    lines: Scratch | None
 
 
 class Algorithm(ABC):
     """One way to compute a workload on tensors whose channels are innermost."""
 
     reads_any_layout = False
-    fetches_ahead = False
+    fetches_ahead = True
+    stores_early = True  # rather than after all of an item's products
 
     def __init__(
         self, workload: Workload, schedule: Schedule, dtype: np.dtype[Any], target: Target

@@ -29,6 +29,8 @@ def patch_of(workload: Workload, schedule: Schedule) -> depthwise.Patch:
 class Depthwise(Algorithm):
     """A panel is one vector of whole groups."""
 
+    fetches_ahead = False
+
     @functools.cached_property
     def _patch(self) -> depthwise.Patch:
         return patch_of(self.workload, self.schedule)

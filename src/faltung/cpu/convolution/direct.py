@@ -22,7 +22,7 @@ from faltung.cpu.views import Scratch, View
 from faltung.regions import Regions, ceil_div, round_up
 from faltung.schedule.partition import panel_ranges
 from faltung.schedule.records import Tile
-from faltung.workload import Axis, Workload
+from faltung.workload import Axis
 
 
 def product(
@@ -46,12 +46,13 @@ def product(
     return direct.Product._make((tile, ragged, *sizes, table, partial))
 
 
-def dense_rows(workload: Workload, regions: Regions, x: View) -> tuple[Stage, View, Axis, Axis]:
+def dense_rows(
+    height: Axis, width: Axis, regions: Regions, x: View
+) -> tuple[Stage, View, Axis, Axis]:
     """A stage that packs the inputs of some regions densely, with their padding, and the result.
 
     Under the two axes that go with it, a whole row of the kernel is one tap.
     """
-    height, width = workload.height, workload.width
     window = regions.windows(height, width, clip=False)
     staged = View.private(window, x.shape, x.dtype)
     fill = Stage(
@@ -114,6 +115,7 @@ class Direct(Algorithm):
             y=operands.y,
             epilogue=operands.epilogue,
             product=fields,
+            lines=operands.lines,
         )
 
 
@@ -123,7 +125,9 @@ class Narrow(Direct):
     reads_any_layout = True
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
-        fill, x, rows, columns = dense_rows(self.workload, self.group_inputs(regions), operands.x)
+        fill, x, rows, columns = dense_rows(
+            self.workload.height, self.workload.width, self.group_inputs(regions), operands.x
+        )
         run = self.workload.width.kernel * self.workload.in_channels
         return [fill, self._sum(regions, operands, x, rows, columns, run)]
 

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from faltung.cpu import machine
-from faltung.cpu.convolution.base import ADDRESS, Algorithm, Operands, Weights, describe_cpu, zeros
+from faltung.cpu.convolution.base import Algorithm, Operands, Weights, describe_cpu, zeros
 from faltung.cpu.convolution.depthwise import Depthwise
 from faltung.cpu.convolution.direct import Direct, Im2col, Narrow
 from faltung.cpu.convolution.winograd import Winograd
 from faltung.cpu.jit.target import Target
-from faltung.cpu.kernels import fetching
-from faltung.cpu.kernels.addresses import SPARE_ENTRIES
 from faltung.cpu.kernels.epilogue import Epilogue, Operand
+from faltung.cpu.linkage import Ahead
 from faltung.cpu.plan import Stage, Step
-from faltung.cpu.staging import Staging
-from faltung.cpu.views import Scratch, View
+from faltung.cpu.staging import Staging, fetch_ahead
+from faltung.cpu.views import View
 from faltung.elementwise import Program
 from faltung.regions import Regions
 from faltung.schedule import Choice, choose
@@ -32,7 +29,6 @@ _ALGORITHMS: dict[str, type[Algorithm]] = {
     "depthwise": Depthwise,
     "winograd": Winograd,
 }
-_MOST_LINES = 16384
 
 
 def layer_epilogue(
@@ -98,36 +94,18 @@ class Convolution:
     ) -> list[Stage]:
         """The stages for some regions. Tensors in other layouts pass through scratch."""
         algorithm, staging = self.algorithm, Staging()
-        listing, lines = self._fetch_ahead(regions, x, [y, *epilogue.pixel_tensors])
+        listing, lines = [], None
+        if algorithm.fetches_ahead:
+            outputs = Ahead._make(regions) if algorithm.stores_early else regions
+            wanted = [(tensor, outputs) for tensor in (y, *epilogue.pixel_tensors)]
+            listing, lines = fetch_ahead(
+                regions, [*wanted, (x, Ahead._make(algorithm.inputs(regions)))]
+            )
         if not (x.channels_last or algorithm.reads_any_layout):
             x = staging.read(x, algorithm.inputs(regions))
         y, epilogue = staging.write(y, regions), staging.epilogue(epilogue, regions)
         operands = Operands(x, self._weights(w), packed, y, epilogue, lines)
         return listing + staging.around(algorithm.stages(regions, operands))
-
-    def _fetch_ahead(
-        self, regions: Regions, x: View, outputs: list[View]
-    ) -> tuple[list[Stage], Scratch]:
-        """Stages that list the cache lines to fetch during an item's products, and their list.
-
-        That gains up to a third on tensors that come from memory, and loses 3% on those in the
-        last cache (Zen 5), for which the list stays empty.
-        """
-        algorithm, workload = self.algorithm, self.workload
-        lines = Scratch(_MOST_LINES + SPARE_ENTRIES, ADDRESS)
-        if not algorithm.fetches_ahead:
-            return [], lines
-        elements = math.prod(workload.input_shape) + math.prod(workload.output_shape)
-        wanted = [(tensor, regions) for tensor in outputs if tensor.origin is None]
-        if elements * algorithm.dtype.itemsize < machine.caches().l3 // 2:
-            wanted = []
-        elif x.origin is None:
-            wanted.append((x, algorithm.inputs(regions).following()))
-        stages = [
-            Stage(fetching.list_lines, boxes, tensor=t, lines=lines, capacity=_MOST_LINES, append=i)
-            for i, (t, boxes) in enumerate(wanted)
-        ]
-        return stages or [Stage(fetching.list_nothing, regions, lines=lines)], lines
 
     def steps(
         self,

@@ -16,9 +16,9 @@ from faltung.cpu.jit.target import Target
 from faltung.cpu.kernels import copy, gradient
 from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.transforms import CHUNK_BYTES, Tiling
-from faltung.cpu.linkage import Box
+from faltung.cpu.linkage import Ahead, Box
 from faltung.cpu.plan import Stage, Step
-from faltung.cpu.staging import Staging
+from faltung.cpu.staging import Staging, fetch_ahead
 from faltung.cpu.views import Scratch, View, dense_strides
 from faltung.decomposition import Pieces
 from faltung.elementwise import Program
@@ -38,6 +38,10 @@ def _evenly_spaced(view: View) -> View | None:
     if flat is None or not view.channels_last:
         return None
     return view._replace(strides=(*view.strides[:2], flat.strides[0], 1))
+
+
+def _fetch_next(*boxes: tuple[View, Regions]) -> tuple[list[Stage], Scratch]:
+    return fetch_ahead(boxes[0][1], [(tensor, Ahead._make(regions)) for tensor, regions in boxes])
 
 
 class _Sums:
@@ -68,7 +72,7 @@ class _Sums:
         parts = cut(sizes, capacity)
         # Parts of the pixels are whole boxes, so a few boxes must come out even.
         axis = next((i for i in range(3) if parts[i] < sizes[i]), 0)
-        if math.prod(parts) < 8 * (wanted := self.shares.pixels):
+        if math.prod(parts) < 4 * (wanted := self.shares.pixels):
             others = math.prod(parts) // parts[axis]
             parts[axis] = round_up(parts[axis], wanted // math.gcd(wanted, others))
         return list(map(split, shape, parts, periods))
@@ -115,20 +119,31 @@ class _Sums:
         rows = workload.taps * run
         inputs, regions = self._regions(rows, self.lanes)
         shape = *dy.shape[:3], rows * workload.groups
-        if workload.taps == 1 and not (height.padded or width.padded):
-            for axis, window in enumerate((height, width), 1):
-                x = x.sliced(axis, -window.before, window.output, window.stride)
+        if height.kernel == 1 and not height.padded:
+            x, height = (
+                x.sliced(1, -height.before, height.output, height.stride),
+                Axis(height.output),
+            )
+        if (
+            workload.taps == 1
+            and not (height.padded or width.padded)
+            and (x.channels_last or width.stride == 1)
+        ):
+            x = x.sliced(2, -width.before, width.output, width.stride)
+            read = x, inputs
             patches = _evenly_spaced(x) or staging.copied(x, inputs)
         else:
             whole = inputs.with_channels(lambda a, _: (a // rows * run, a // rows * run + run))
+            read = x, whole.windows(height, width)
             if is_narrow(workload):
-                fill, x, height, width = dense_rows(workload, whole, x)
+                fill, x, height, width = dense_rows(height, width, whole, x)
                 stages, run = [fill], workload.width.kernel * run
             else:
-                x = staging.read(x, whole.windows(height, width))
+                x = staging.read(*read)
             patches = View.private(inputs, shape, self.dtype)
             source = Source._make((x, height, width, zeros(workload.in_channels, x.dtype)))
             stages.append(Stage(copy.gather_patches, inputs, source=source, y=patches, run=run))
+        listing, lines = _fetch_next(read, (dy, regions))
         whole_panels = workload.group_outputs % self.width == 0
         stage = Stage(
             gradient.direct_gradient,
@@ -139,8 +154,9 @@ class _Sums:
             inputs=Box(inputs),
             group_outputs=workload.group_outputs,
             tile=self.schedule.tile,
+            lines=lines,
         )
-        return staging.around([*stages, stage])
+        return listing + staging.around([*stages, stage])
 
     def _depthwise(self, x: View, dy: View, partial: View, _workspace: View) -> list[Stage]:
         workload, staging, patch = self.workload, Staging(), patch_of(self.workload, self.schedule)
@@ -173,9 +189,9 @@ class _Sums:
         channels, count = inputs.extent[3], Scratch(1, ADDRESS)
         buffer = Scratch(positions * CHUNK_BYTES // self.dtype.itemsize, self.dtype)
 
-        def domain(lines: int, length: int) -> gradient.Domain:
+        def domain(height: int, length: int) -> gradient.Domain:
             stride = staggered(length, self.dtype)
-            position_stride = staggered(lines * stride, self.dtype)
+            position_stride = staggered(height * stride, self.dtype)
             values = Scratch(positions * position_stride, self.dtype)
             return gradient.Domain._make((values, position_stride, stride))
 
@@ -191,7 +207,8 @@ class _Sums:
         room = round_up(outputs, self.width)
         left = domain(tiles, pieces * channels + -workload.group_inputs % self.lanes)
         right, sums = domain(tiles, room), domain(pieces * channels, room)
-        x = staging.read(x, tile_inputs(workload, self.tilings, inputs, clip=True))
+        read = x, tile_inputs(workload, self.tilings, inputs, clip=True)
+        x, (listing, lines) = staging.read(*read), _fetch_next(read, (dy, regions))
         plain = Workload(workload.batch, *[workload.out_channels] * 2, 1, *map(Axis, dy.shape[1:3]))
         strides = (t.pieces.output_step for t in self.tilings)
         gradients = tuple(
@@ -205,13 +222,14 @@ class _Sums:
         scratch = (
             Scratch(n, self.dtype) for n in (2 * channels, (taps + 1) * staggered(room, self.dtype))
         )
-        return staging.around(
+        return listing + staging.around(
             [
                 transform(inputs, source_of(workload, x), self.tilings, left),
                 transform(regions, source_of(plain, staging.read(dy, regions)), gradients, right),
                 Stage(
                     gradient.multiply_tiles, regions, x=left, dy=right, sums=sums, count=count,
                     inputs=Box(inputs), pieces=pieces, positions=positions, tile=self.schedule.tile,
+                    lines=lines,
                 ),
                 Stage(
                     gradient.finish_tiles, regions, sums=sums, partial=partial, inputs=Box(inputs),

@@ -52,7 +52,7 @@ def tile_inputs(
 class Winograd(Algorithm):
     """A work item is a box of tiles and some panels of one group."""
 
-    fetches_ahead = True
+    stores_early = False
 
     @functools.cached_property
     def _tilings(self) -> tuple[Tiling, ...]:

@@ -9,6 +9,7 @@ from faltung.cpu.jit.builder import Builder
 from faltung.cpu.jit.values import Pointer, Value
 from faltung.cpu.kernels.addresses import PixelTable, Source
 from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask, pixel_tensors
+from faltung.cpu.kernels.fetching import Fetcher
 from faltung.cpu.kernels.tile import Lookahead, Panel, each_panel, each_tile
 from faltung.cpu.linkage import Region, Span, Tensor
 from faltung.schedule.records import Tile
@@ -40,14 +41,20 @@ def convolve(
     product: Product,
     epilogue: Epilogue[Tensor],
     fetch: Callable[[Panel, Value, Span], Pointer],
+    lines: Pointer | None = None,
 ) -> None:
     """Compute some channels of the pixels in a table.
 
-    `fetch(panel, tap, inputs)` gives the packed weights of the block that starts there.
+    `fetch(panel, tap, inputs)` gives the packed weights of the block that starts there, and
+    `lines` lists other memory to fetch meanwhile.
     """
     tile, element = product.tile, product.partial.element
     lanes, count = k.lanes(element), table.close(tile.rows)
     width = tile.width(lanes)
+    blocks = (channels.size + (width - 1)) // width * ((count + (tile.rows - 1)) // tile.rows)
+    for total, each in (product.taps, product.tap_block), (product.run, product.run_block):
+        blocks *= (total + each - 1) // each
+    fetcher = None if lines is None else Fetcher(k, lines, blocks)
     for panel in each_panel(k, channels, product.group_outputs, width):
         with (
             k.loop(0, product.taps, product.tap_block, never_empty=True) as first_tap,
@@ -57,9 +64,11 @@ def convolve(
             inputs = Span(start, k.minimum(start + product.run_block, product.run))
             is_last = taps.stop.eq(product.taps) & inputs.stop.eq(product.run)
             block = fetch(panel, first_tap, inputs)
-            ahead = Lookahead(k, tile, count, block + taps.size * inputs.size * width)
+            ahead = Lookahead.of_block(k, tile, count, block + taps.size * inputs.size * width)
             offset = panel.group * product.run + start
             for first, sums in each_tile(k, tile, count, element):
+                if fetcher is not None:
+                    fetcher.burst()
                 pixels = [first + r for r in range(sums.rows)]
                 with k.loop(*taps, never_empty=True) as tap:
                     rows = [table.inputs(tap, pixel) + offset for pixel in pixels]
@@ -91,6 +100,7 @@ def direct(
     y: Tensor,
     epilogue: Epilogue[Tensor],
     product: Product,
+    lines: Pointer,
 ) -> None:
     """`y = epilogue(x * w)`, with weights packed as `[panel][tap][input]`.
 
@@ -105,4 +115,4 @@ def direct(
         return packed.base + step * width
 
     with k.when((region.rows.size * region.columns.size) > 0):
-        convolve(k, region.channels, table, product, epilogue, fetch)
+        convolve(k, region.channels, table, product, epilogue, fetch, lines)

@@ -15,7 +15,8 @@ from faltung.cpu.jit.values import INDEX, Pointer, Type, Value
 from faltung.cpu.kernels.addresses import Source, each_row
 from faltung.cpu.kernels.depthwise import Patch, Reach
 from faltung.cpu.kernels.epilogue import channel_mask
-from faltung.cpu.kernels.tile import each_tile
+from faltung.cpu.kernels.fetching import Fetcher
+from faltung.cpu.kernels.tile import Lookahead, each_tile
 from faltung.cpu.kernels.transforms import Tiling, apply, each_corner, transform_input
 from faltung.cpu.linkage import Box, Region, Span, Tensor, Turn
 from faltung.schedule.records import Tile
@@ -28,23 +29,36 @@ class Matrix(NamedTuple):
     stride: Value
 
 
+def _tile_count(k: Builder, tile: Tile, rows: Value, columns: Value, element: Type) -> Value:
+    width = tile.width(k.lanes(element))
+    return (rows + (tile.rows - 1)) // tile.rows * ((columns + (width - 1)) // width)
+
+
 def _accumulate(
-    k: Builder, tile: Tile, left: Matrix, right: Matrix, sizes: tuple[Value, ...], total: Matrix
+    k: Builder,
+    tile: Tile,
+    factors: tuple[Matrix, Matrix],
+    sizes: tuple[Value, ...],
+    total: Matrix,
+    fetcher: Fetcher,
+    ahead: Lookahead | None = None,
 ) -> None:
     """`total += left.T @ right` for (depth, rows, columns), in whole panels of columns.
 
     In an item's first box, `total` is overwritten.
     """
-    (depth, rows, columns), element = sizes, total.start.element
+    (left, right), (depth, rows, columns), element = factors, sizes, total.start.element
     with k.loop(0, columns, tile.width(k.lanes(element)), never_empty=True) as column:
         for first, sums in each_tile(k, tile, rows, element):
             # A tile that runs past the end repeats the last row.
             numbers = [k.minimum(first + r, rows - 1) for r in range(sums.rows)]
+            cells = [total.start + number * total.stride + column for number in numbers]
+            fetcher.burst()
+            sums.prefetch(cells)
             inputs = [left.start + number for number in numbers]
             sums.add_products(
-                inputs, right.start + column, depth, None, (left.stride, right.stride)
+                inputs, right.start + column, depth, ahead, (left.stride, right.stride)
             )
-            cells = [total.start + number * total.stride + column for number in numbers]
             with k.when(~Turn.of(k).first):
                 sums.add_from(cells)
             sums.store(cells)
@@ -60,6 +74,7 @@ def direct_gradient(
     inputs: Box,
     group_outputs: Value,
     tile: Tile,
+    lines: Pointer,
 ) -> None:
     """The products of the `inputs` of patches with the region of `dy`, within one group.
 
@@ -72,7 +87,8 @@ def direct_gradient(
     total = partial.at(Turn.of(k).part, group, rows.start % partial.shape[2], column)
     pixels = region.images.size * region.rows.size * region.columns.size
     sizes = pixels, rows.size, region.channels.size
-    _accumulate(k, tile, left, right, sizes, Matrix(total, partial.strides[2]))
+    fetcher = Fetcher(k, lines, _tile_count(k, tile, *sizes[1:], dy.element))
+    _accumulate(k, tile, (left, right), sizes, Matrix(total, partial.strides[2]), fetcher)
 
 
 class Domain(NamedTuple):
@@ -121,11 +137,19 @@ def multiply_tiles(
     pieces: Value,
     positions: Value,
     tile: Tile,
+    lines: Pointer,
 ) -> None:
     """At each position, add the products of all tiles to the sums."""
     sizes = count[0], inputs.region.channels.size * pieces, region.channels.size
+    tiles = _tile_count(k, tile, *sizes[1:], x.values.element)
+    fetcher, itemsize = Fetcher(k, lines, tiles * positions), x.values.element.bits // 8
     with k.loop(0, positions) as position:
-        _accumulate(k, tile, x.matrix(position), dy.matrix(position), sizes, sums.matrix(position))
+        streams = [
+            (f.matrix(position + 1).start, (f.stride * itemsize + tiles - 1) // tiles)
+            for f in (x, dy)
+        ]
+        factors = x.matrix(position), dy.matrix(position)
+        _accumulate(k, tile, factors, sizes, sums.matrix(position), fetcher, Lookahead(streams))
 
 
 class Alarm(NamedTuple):

@@ -43,22 +43,25 @@ def each_panel(k: Builder, channels: Span, group_outputs: Value, width: Index) -
 
 
 class Lookahead:
-    """Fetches the next block of weights at an even pace while `count` rows go through this one."""
+    """Fetches streams of memory at an even pace: from each start, some bytes a step of the sum."""
 
-    def __init__(self, k: Builder, tile: Tile, count: Value, block: Pointer) -> None:
+    def __init__(self, streams: Sequence[tuple[Pointer, Value]], fetches: int = 1) -> None:
+        self._streams = [(Variable(start.cast(BYTE)), pace) for start, pace in streams]
+        self._fetches = fetches
+
+    @staticmethod
+    def of_block(k: Builder, tile: Tile, count: Value, block: Pointer) -> Lookahead:
+        """Fetches the next block of weights while `count` rows go through this one."""
         step_bytes = tile.vectors * k.target.vector_bytes
-        tiles = (count + (tile.rows - 1)) // tile.rows
-        self._fetches = 2 if step_bytes > 2 * CACHE_LINE_BYTES else 1
-        self._pace = (tiles * self._fetches + (step_bytes - 1)) // (tiles * self._fetches)
-        self._position = Variable(block.cast(BYTE))
+        fetches = 2 if step_bytes > 2 * CACHE_LINE_BYTES else 1
+        shares = (count + (tile.rows - 1)) // tile.rows * fetches
+        return Lookahead([(block, (shares + (step_bytes - 1)) // shares)], fetches)
 
     def step(self) -> None:
         """Keep up with one step of the sum."""
-        position = self._position.get()
-        for _ in range(self._fetches):
-            position.prefetch(level=2)
-            position += self._pace
-        self._position.set(position)
+        for position, pace in self._streams * self._fetches:
+            position.get().prefetch(level=2)
+            position.set(position.get() + pace)
 
 
 class Sums:
@@ -106,6 +109,11 @@ class Sums:
                 x = (row + d * row_stride).load(tile.fold).splat(self.lanes)
                 for total, w in zip(sums, weights, strict=True):
                     total.set(k.multiply_add(x, w, total.get()))
+
+    def prefetch(self, rows: Sequence[Pointer]) -> None:
+        """Start fetching the memory of partial sums."""
+        for _, cell in self._cells(rows):
+            cell.prefetch(write=True)
 
     def add_from(self, rows: Sequence[Pointer]) -> None:
         """Add partial sums from memory."""

@@ -95,7 +95,9 @@ def _multiply(
         current = panel_at(position, panel) + start * width
         is_last = (start + steps).eq(depth) & (panel + 1).eq(panels.stop)
         following = panel_at((position + 1) % positions, panels.start)
-        ahead = Lookahead(k, tile, tiles, k.choose(is_last, following, current + steps * width))
+        ahead = Lookahead.of_block(
+            k, tile, tiles, k.choose(is_last, following, current + steps * width)
+        )
         inputs = block.slots + (position + 1) * block.slot_stride + start
         products = block.slots + position * block.slot_stride + (panel - panels.start) * width
         for first, sums in each_tile(k, tile, tiles, element):
