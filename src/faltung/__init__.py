@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from faltung import winograd
-from faltung.conv import Conv2d, conv2d, conv_transpose2d
+from faltung.conv import Conv2d, conv2d, conv2d_grad_input, conv2d_grad_weight, conv_transpose2d
 from faltung.workload import ShapeError
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ __all__ = [
     "Network",
     "ShapeError",
     "conv2d",
+    "conv2d_grad_input",
+    "conv2d_grad_weight",
     "conv_transpose2d",
     "load",
     "winograd",

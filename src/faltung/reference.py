@@ -88,6 +88,21 @@ def conv_transpose2d(
     return _finished(y.reshape(workload.input_shape), bias, residual, activation, alpha)
 
 
+def conv2d_grad_weight(workload: Workload, x: ArrayLike, dy: ArrayLike) -> Doubles:
+    """For each tap, the sum over all outputs of `dy` times the pixel under that tap."""
+    groups, inputs, outputs = workload.groups, workload.group_inputs, workload.group_outputs
+    images = np.asarray(x, np.float64).reshape(workload.input_shape)
+    gradients = np.asarray(dy, np.float64).reshape(-1, groups, outputs).transpose(1, 2, 0)
+    dw = np.empty(workload.weight_shape)
+    with np.errstate(all="ignore"):
+        for row in range(workload.height.kernel):
+            rows = _under_tap(images, 1, workload.height, row)
+            for column in range(workload.width.kernel):
+                pixels = _under_tap(rows, 2, workload.width, column).reshape(-1, groups, inputs)
+                dw[:, row, column] = (gradients @ pixels.transpose(1, 0, 2)).reshape(-1, inputs)
+    return dw
+
+
 def _finished(
     y: Doubles,
     bias: ArrayLike | None,

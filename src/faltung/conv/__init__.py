@@ -1,6 +1,7 @@
 """The public convolution calls, which check their arguments and then build and run a plan."""
 
 from faltung.conv.forward import Conv2d, conv2d
+from faltung.conv.gradients import conv2d_grad_input, conv2d_grad_weight
 from faltung.conv.transposed import conv_transpose2d
 
-__all__ = ["Conv2d", "conv2d", "conv_transpose2d"]
+__all__ = ["Conv2d", "conv2d", "conv2d_grad_input", "conv2d_grad_weight", "conv_transpose2d"]

@@ -48,15 +48,18 @@ def check_real(dtype: DType, name: str) -> None:
         raise TypeError(f"{name} must hold real numbers of at most 64 bits, not {dtype}")
 
 
-def result_type(x: DType, w: DType, **terms: DType | None) -> DType:
+def result_type(
+    x: DType, w: DType, names: tuple[str, str] = ("x", "w"), /, **terms: DType | None
+) -> DType:
     """The type of `conv(x, w)` plus the terms that are present, by NumPy's promotion."""
-    present = {name: dtype for name, dtype in dict(x=x, w=w, **terms).items() if dtype is not None}
+    given = {names[0]: x, names[1]: w, **terms}
+    present = {name: dtype for name, dtype in given.items() if dtype is not None}
     for name, dtype in present.items():
         check_real(dtype, name)
     if x.kind != "f" and w.kind != "f":
         raise TypeError(
-            f"x is {x} and w is {w}: convert one to floating point, or use conv2d_int8 for an "
-            "exact integer convolution"
+            f"{names[0]} is {x} and {names[1]} is {w}: convert one to floating point, or use "
+            "conv2d_int8 for an exact integer convolution"
         )
     return np.result_type(*present.values()).newbyteorder("=")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -91,35 +91,15 @@ class Parameters(NamedTuple):
         return Parameters(native(self.w, dtype), bias, alpha)
 
 
-class Call:
-    """All that follows from a call's options, shapes and types. It holds no data.
+class BaseCall:
+    """How arrays reach a plan, and how its result reaches the caller. It holds no data."""
 
-    Its plans take the addresses of x, the result and, if there is one, the residual.
-    """
+    result_shape: Shape
 
-    def __init__(
-        self,
-        operation: Operation,
-        options: Options,
-        machine: Machine,
-        w_shape: Shape,
-        w_type: DType,
-        bias_type: DType | None,
-        x_shape: Shape,
-        x_type: DType,
-        residual_type: DType | None,
-    ) -> None:
+    def __init__(self, options: Options, machine: Machine, dtype: DType) -> None:
         self.options = options
-        self.threads = machine.threads
-        self.result_type = result_type(x_type, w_type, bias=bias_type, residual=residual_type)
-        self.compute_type = compute_type(self.result_type)
-        self.problem = problem = operation.problem(options.geometry, x_shape, w_shape)
-        self.x_shape, self.w_shape = x_shape, w_shape
-        self.result_shape = problem.result_layout.from_engine(problem.result_shape)
-        self.target = machine.target
-        self.kernels = problem.kernels(
-            problem.workload, self.compute_type, self.target, options.algorithm
-        )
+        self.target, self.threads = machine
+        self.result_type, self.compute_type = dtype, compute_type(dtype)
 
     def view(self, slot: int, layout: Layout, shape: Shape, strides: Strides) -> View:
         """Describe a buffer from its shape and its strides in bytes, both in `layout`."""
@@ -127,36 +107,13 @@ class Call:
         elements = layout.to_engine([stride // itemsize for stride in strides])
         return View(slot, layout.to_engine(shape), elements, self.compute_type)
 
-    def steps(
-        self,
-        strides: tuple[Strides, ...],
-        w: View,
-        packed: View,
-        bias: View | None,
-        alpha: View | None,
-    ) -> list[Step]:
-        """The convolution of x, the result and perhaps a residual that have these strides."""
-        x = self.view(0, self.options.geometry.layout, self.x_shape, strides[0])
-        y, *residual = (
-            self.view(slot, self.problem.result_layout, self.result_shape, each)
-            for slot, each in enumerate(strides[1:], 1)
-        )
-        epilogue = layer_epilogue(
-            self.compute_type,
-            bias,
-            residual[0] if residual else None,
-            self.options.activation,
-            alpha,
-        )
-        return self.kernels.steps(x, w, packed, y, epilogue, self.threads)
-
     def plan(self, steps: list[Step]) -> Plan:
         """Compile steps. Their tiles and packed weights suit only this call's instruction set."""
         return Plan(steps, self.threads, self.target)
 
     def run(
         self,
-        planner: Planner,
+        planner: Callable[[Self, tuple[Strides, ...]], Plan],
         x: Array,
         residual: Array | None,
         out: object,
@@ -185,4 +142,52 @@ class Call:
         return result if not isinstance(out, np.ndarray) else out
 
 
-Planner = Callable[[Call, tuple[Strides, ...]], Plan]
+class Call(BaseCall):
+    """All that follows from a call's options, shapes and types.
+
+    Its plans take the addresses of x, the result and, if there is one, the residual.
+    """
+
+    def __init__(
+        self,
+        operation: Operation,
+        options: Options,
+        machine: Machine,
+        w_shape: Shape,
+        w_type: DType,
+        bias_type: DType | None,
+        x_shape: Shape,
+        x_type: DType,
+        residual_type: DType | None,
+    ) -> None:
+        dtype = result_type(x_type, w_type, bias=bias_type, residual=residual_type)
+        super().__init__(options, machine, dtype)
+        self.problem = problem = operation.problem(options.geometry, x_shape, w_shape)
+        self.x_shape, self.w_shape = x_shape, w_shape
+        self.result_shape = problem.result_layout.from_engine(problem.result_shape)
+        self.kernels = problem.kernels(
+            problem.workload, self.compute_type, self.target, options.algorithm
+        )
+
+    def steps(
+        self,
+        strides: tuple[Strides, ...],
+        w: View,
+        packed: View,
+        bias: View | None,
+        alpha: View | None,
+    ) -> list[Step]:
+        """The convolution of x, the result and perhaps a residual that have these strides."""
+        x = self.view(0, self.options.geometry.layout, self.x_shape, strides[0])
+        y, *residual = (
+            self.view(slot, self.problem.result_layout, self.result_shape, each)
+            for slot, each in enumerate(strides[1:], 1)
+        )
+        epilogue = layer_epilogue(
+            self.compute_type,
+            bias,
+            residual[0] if residual else None,
+            self.options.activation,
+            alpha,
+        )
+        return self.kernels.steps(x, w, packed, y, epilogue, self.threads)

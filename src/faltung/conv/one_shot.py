@@ -14,11 +14,11 @@ from faltung.cpu.plan import Plan
 from faltung.cpu.views import View
 
 # Plans are a few kilobytes each. The cache must hold every layer of a large network.
-_KEPT_PLANS = 512
+KEPT_PLANS = 512
 # Holds 512 x 512 float32 weights for F(6,3). A larger workspace is freed after its call.
 _KEPT_WORKSPACE_BYTES = 80 * 2**20
 
-_call = functools.lru_cache(_KEPT_PLANS)(Call)
+_call = functools.lru_cache(KEPT_PLANS)(Call)
 _thread = threading.local()
 
 
@@ -41,13 +41,13 @@ def compute(
         operation, options, options.machine(), *given.signature, x.shape, x.dtype, type_of(residual)
     )
     w, *vectors = given.native(call.compute_type)
-    workspace = _workspace(call.kernels.packed_bytes)
+    packed = workspace(call.kernels.packed_bytes)
     planner = functools.partial(_plan, w.strides, *(v is not None for v in vectors))
-    operands = w, workspace, *(vector for vector in vectors if vector is not None)
+    operands = w, packed, *(vector for vector in vectors if vector is not None)
     return call.run(planner, x, residual, out, operands)
 
 
-@functools.lru_cache(_KEPT_PLANS)
+@functools.lru_cache(KEPT_PLANS)
 def _plan(
     w_strides: Strides, has_bias: bool, has_alpha: bool, call: Call, strides: tuple[Strides, ...]
 ) -> Plan:
@@ -64,8 +64,8 @@ def _plan(
     return call.plan([*packing, *call.steps(strides, w, packed, bias, alpha)])
 
 
-def _workspace(size_bytes: int) -> Array:
-    """Memory for packed weights. Each thread reuses its own, since fresh pages cost faults."""
+def workspace(size_bytes: int) -> Array:
+    """Memory for one call. Each thread reuses its own, since fresh pages cost faults."""
     memory: Array | None = getattr(_thread, "workspace", None)
     if memory is None or memory.nbytes < size_bytes:
         memory = pages(size_bytes)
