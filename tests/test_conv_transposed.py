@@ -218,3 +218,13 @@ def test_bad_arguments_are_refused_before_native_code(monkeypatch, change, error
     monkeypatch.setattr(Plan, "run", lambda *_: pytest.fail("native code ran"))
     with pytest.raises(error, match=message):
         fl.conv_transpose2d(**{"x": normal(1, 4, 3, 3), "w": normal(4, 6, 3, 3), **change})
+
+
+@pytest.mark.parametrize(("groups", "outputs"), [(3, 1), (70, 1), (9, 2)])
+def test_winograd_phases_beside_a_depthwise_one(isa, groups, outputs):
+    """Their panels may be equally wide, but only the depthwise ones span groups."""
+    x, w = small_integers(1, groups, 8, 16), small_integers(groups, outputs, 3, 3)
+    options = {"stride": 2, "groups": groups}
+    for threads in 1, 5:
+        y = fl.conv_transpose2d(x, w, algorithm="winograd4", threads=threads, **options)
+        assert_close(y, expected_transposed(x, w, **options))

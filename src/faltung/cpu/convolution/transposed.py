@@ -11,6 +11,7 @@ import numpy as np
 
 from faltung.cpu import pointwise
 from faltung.cpu.convolution.base import Weights, zeros
+from faltung.cpu.convolution.depthwise import Depthwise
 from faltung.cpu.convolution.forward import Convolution
 from faltung.cpu.jit.target import Target
 from faltung.cpu.kernels.epilogue import Epilogue
@@ -108,8 +109,10 @@ class TransposedConvolution:
         if not self.workload.batch:
             return []
         phases = math.prod(map(len, self._phases))
-        widths = {part.convolution.algorithm.panel_outputs for part in self._parts}
-        if 1 < len(self._parts) == phases <= _MOST_JOINED_PHASES and len(widths) == 1:
+        # Joined phases share their ranges of channels. Only a depthwise panel spans groups.
+        algorithms = [part.convolution.algorithm for part in self._parts]
+        panels = {(a.panel_outputs, isinstance(a, Depthwise)) for a in algorithms}
+        if 1 < len(self._parts) == phases <= _MOST_JOINED_PHASES and len(panels) == 1:
             return [self._joined(x, w, packed, y, epilogue, threads)]
         steps = []
         if len(self._parts) < phases:  # outputs that no tap reaches are the epilogue of zero
