@@ -189,7 +189,7 @@ FENCED_SCRATCH = """
     from faltung.cpu import memory, plan, threads
 
     team = threads.Team(1)
-    team._grow(1, 0)
+    team._reserve(1, 0)
     # Plans are still cut for many threads, but all their items run on this one.
     threads.run = lambda program, buffers, *_: team.run(program, buffers, 1, 0)
 
