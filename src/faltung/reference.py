@@ -84,7 +84,8 @@ def conv_transpose2d(
             rows, down = _tap_positions(workload.height, row)
             columns, across = _tap_positions(workload.width, column)
             pixels, tap = images[:, down][:, :, across], weights[:, :, row, column]
-            y[:, rows[down, None], columns[across]] += np.einsum("nhwgo,goi->nhwgi", pixels, tap)
+            spread = np.einsum("nhwgo,goi->nhwgi", pixels, tap, optimize=True)
+            y[:, rows[down, None], columns[across]] += spread
     return _finished(y.reshape(workload.input_shape), bias, residual, activation, alpha)
 
 

@@ -6,7 +6,8 @@ import statistics
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from faltung.bench.engines import PEERS, Faltung, Mnn, Ncnn, PyTorch
+from faltung.bench.engines import PEERS, Autograd, Faltung, Mnn, Ncnn, PyTorch
+from faltung.bench.gradients import Gradient
 from faltung.bench.layer import Layer
 from faltung.bench.model import Options
 from faltung.bench.race import Entrant, Result, Task
@@ -72,15 +73,41 @@ def one_shot(options: Options, peers: Collection[str]) -> Contest:
     return Contest(tuple(entrants), tuple(ratios))
 
 
+def against_autograd(options: Options, peers: Collection[str]) -> Contest:
+    """Faltung in each memory format against PyTorch in whichever suits it better."""
+    formats = replace(options, layout="NHWC"), replace(options, layout="NCHW")
+    ours, theirs = (
+        [Entrant(f"{engine.title} {each.layout}", engine, each) for each in formats]
+        for engine in (Faltung, Autograd)
+    )
+    if "torch" not in peers:
+        return Contest(tuple(ours), ())
+    rivals = tuple(entrant.name for entrant in theirs)
+    ratios = (Ratio(f"{e.options.layout} over {Autograd.title}", e.name, rivals) for e in ours)
+    return Contest((*ours, *theirs), tuple(ratios))
+
+
 def layer_task(workload: Workload) -> Task:
     """The task of one forward convolution."""
+    name = _task_name(workload)
+    full, frame = Layer.framed(workload)
+    return Task(name, workload.flops, Layer(workload), full, frame, full.copies - frame.copies)
+
+
+def gradient_task(workload: Workload, *, of_weights: bool) -> Task:
+    """The task of one gradient of a layer."""
+    gradient = Gradient(workload, of_weights)
+    return Task(_task_name(workload), workload.flops, gradient, gradient)
+
+
+def _task_name(workload: Workload) -> str:
+    """The notation of a layer that every engine can be timed on."""
     name = format_workload(workload)
     if not workload.batch:
         raise ValueError(f"{name}: an empty batch leaves nothing to time")
     if any(min(axis.before, axis.after) < 0 for axis in (workload.height, workload.width)):
         raise ValueError(f"{name}: the padding cannot be negative")
-    full, frame = Layer.framed(workload)
-    return Task(name, workload.flops, Layer(workload), full, frame, full.copies - frame.copies)
+    return name
 
 
 def geometric_mean(values: Iterable[float | None]) -> float | None:

@@ -13,15 +13,17 @@ from abc import ABC, abstractmethod
 from importlib import metadata, util
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from faltung.bench.model import Array, Model, Options, Runner
+from faltung.bench.model import Array, Model, Options, Runner, TorchWork, Work
 from faltung.bench.store import stored
 
+_Work = TypeVar("_Work", bound=Work)
 
-class Engine(ABC):
+
+class Engine(ABC, Generic[_Work]):
     """Something that runs models."""
 
     title: ClassVar[str]
@@ -40,19 +42,19 @@ class Engine(ABC):
         return versions[0]
 
     @abstractmethod
-    def prepare(self, model: Model) -> Runner:
+    def prepare(self, model: _Work) -> Runner:
         """Do everything that a user would do once, before calling the model many times."""
 
 
-class Faltung(Engine):
+class Faltung(Engine[Work]):
     title = "Faltung"
     packages = ("faltung",)
 
-    def prepare(self, model: Model) -> Runner:
+    def prepare(self, model: Work) -> Runner:
         return model.to_faltung(self.options)
 
 
-class PyTorch(Engine):
+class PyTorch(Engine[Model]):
     title = "PyTorch"
     packages = ("torch",)
 
@@ -61,14 +63,27 @@ class PyTorch(Engine):
 
         torch.set_num_threads(self.options.threads)
         torch.set_grad_enabled(False)
-        layout = torch.channels_last if self.options.layout == "NHWC" else torch.contiguous_format
+        layout = self.options.memory_format
         module = model.to_torch(layout)
         (given,) = model.inputs().values()
         x = torch.from_numpy(given).contiguous(memory_format=layout)
         return Runner(lambda: [module(x).numpy()])
 
 
-class OnnxRuntime(Engine):
+class Autograd(Engine[TorchWork]):
+    """PyTorch on gradients and training."""
+
+    title = PyTorch.title
+    packages = PyTorch.packages
+
+    def prepare(self, model: TorchWork) -> Runner:
+        import torch
+
+        torch.set_num_threads(self.options.threads)
+        return model.on_torch(self.options)
+
+
+class OnnxRuntime(Engine[Model]):
     title = "ORT"
     packages = ("onnxruntime",)
 
@@ -92,7 +107,7 @@ class OnnxRuntime(Engine):
         return Runner(lambda: session.run(None, feeds))
 
 
-class OpenVino(Engine):
+class OpenVino(Engine[Model]):
     title = "OpenVINO"
     packages = ("openvino",)
 
@@ -120,7 +135,7 @@ class OpenVino(Engine):
         )
 
 
-class Mnn(Engine):
+class Mnn(Engine[Model]):
     title = "MNN"
     packages = ("MNN",)
 
@@ -165,7 +180,7 @@ class Mnn(Engine):
         return Runner(run)
 
 
-class Ncnn(Engine):
+class Ncnn(Engine[Model]):
     title = "ncnn"
     packages = ("ncnn", "pnnx")
 
@@ -209,7 +224,7 @@ class Ncnn(Engine):
         return Runner(run)
 
 
-PEERS: dict[str, type[Engine]] = {
+PEERS: dict[str, type[Engine[Model]]] = {
     "torch": PyTorch,
     "onnxruntime": OnnxRuntime,
     "openvino": OpenVino,

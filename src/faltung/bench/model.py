@@ -26,6 +26,13 @@ class Options:
     layout: Literal["NHWC", "NCHW"] = "NHWC"
     prepared: bool = True
 
+    @property
+    def memory_format(self) -> torch.memory_format:
+        """The layout as PyTorch names it."""
+        import torch
+
+        return torch.channels_last if self.layout == "NHWC" else torch.contiguous_format
+
 
 @dataclass(frozen=True)
 class Runner:
@@ -36,23 +43,34 @@ class Runner:
     algorithm: Callable[[], str | None] = lambda: None
 
 
-class Model(Hashable, Protocol):
-    """A recipe for a network and its inputs.
+class Work(Hashable, Protocol):
+    """A recipe for a computation and its inputs.
 
     It is pickled to each engine's process, so it holds seeds or paths rather than arrays.
     """
 
-    def inputs(self) -> dict[str, Array]:
-        """The inputs by name, contiguous."""
-
     def expected(self) -> Sequence[NDArray[Any]]:
         """The right outputs."""
+
+    def to_faltung(self, options: Options) -> Runner:
+        """The work on Faltung, bound to its input."""
+
+
+class TorchWork(Work, Protocol):
+    """Work that, of the peers, only PyTorch can do."""
+
+    def on_torch(self, options: Options) -> Runner:
+        """The work on PyTorch, bound to its input."""
+
+
+class Model(Work, Protocol):
+    """A forward pass, which any engine can do."""
+
+    def inputs(self) -> dict[str, Array]:
+        """The inputs by name, contiguous."""
 
     def onnx_file(self) -> Path:
         """The network as a file in the store, with fixed sizes."""
 
     def to_torch(self, memory_format: torch.memory_format) -> TorchModule:
         """The network for PyTorch, with its weights in the given format."""
-
-    def to_faltung(self, options: Options) -> Runner:
-        """The network on Faltung, bound to its input."""

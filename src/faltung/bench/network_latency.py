@@ -9,6 +9,7 @@ import timeit
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -96,7 +97,9 @@ def _new_size(path: Path, model: WholeNetwork, options: Options) -> tuple[float,
     return resize_cost(lambda: network(wider))
 
 
-def _memory(kind: type[Engine], options: Options, tiny: WholeNetwork, model: WholeNetwork) -> int:
+def _memory(
+    kind: type[Engine[Any]], options: Options, tiny: WholeNetwork, model: WholeNetwork
+) -> int:
     import psutil
 
     def resident() -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faltung.bench.engines import Engine, Faltung
-from faltung.bench.model import Array, Model, Options, Runner
+from faltung.bench.model import Array, Options, Runner, Work
 from faltung.bench.worker import Worker, WorkerError
 from faltung.cpu import machine
 from faltung.cpu.jit import compiler
@@ -37,14 +37,14 @@ class Task:
 
     name: str
     flops: int
-    checked: Model
-    timed: Model
-    frame: Model | None = None
+    checked: Work
+    timed: Work
+    frame: Work | None = None
     copies: int = 1
     tolerance: float = 3e-5
     """Faltung's promise for its own choice of algorithm."""
     turn_seconds: float = 0.03
-    absent: tuple[type[Engine], ...] = ()
+    absent: tuple[type[Engine[Any]], ...] = ()
     """Engines that have no way to be given this task."""
 
 
@@ -53,13 +53,13 @@ class Entrant:
     """One column of a report: an engine and its options."""
 
     name: str
-    engine: type[Engine]
+    engine: type[Engine[Any]]
     options: Options
 
     @property
     def ours(self) -> bool:
         """Whether the engine is Faltung."""
-        return self.engine is Faltung
+        return issubclass(self.engine, Faltung)
 
     def tolerance(self, task: Task) -> float:
         """The largest error that counts as a right answer."""
@@ -177,12 +177,12 @@ def _conclude(result: Result, copies: int) -> None:
 
 
 @cache
-def _engine(entrant: Entrant) -> Engine:
+def _engine(entrant: Entrant) -> Engine[Any]:
     return entrant.engine(entrant.options)
 
 
 @cache
-def _runner(entrant: Entrant, model: Model) -> Runner:
+def _runner(entrant: Entrant, model: Work) -> Runner:
     return _engine(entrant).prepare(model)
 
 

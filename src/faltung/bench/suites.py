@@ -69,6 +69,14 @@ NETWORK_SUITES = {
     ),
 }
 
+# The networks of `training`, and the shapes that they train on unless another is given.
+TRAINING_SHAPES = {
+    "resnet18": (32, 3, 32, 32),
+    "unet": (2, 3, 256, 256),
+    "resnet50": (8, 3, 224, 224),
+    "mobilenetv2": (8, 3, 224, 224),
+}
+
 SUITES: dict[str, tuple[Workload, ...]] = {
     "3x3": _parse(
         "1x32x256x256,3x3,p1",

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from faltung.bench import contest, latency, networks
+from faltung.bench import contest, latency, networks, training
 from faltung.bench.engines import PEERS, installed_peers
 from faltung.bench.model import Options
 from faltung.bench.network import network_task
 from faltung.bench.network_latency import measure_network
 from faltung.bench.race import Task, race
-from faltung.bench.suites import NETWORK_SUITES, SUITES
-from faltung.cli.bench_tables import show_latency, show_network_latency, show_race
+from faltung.bench.suites import NETWORK_SUITES, SUITES, TRAINING_SHAPES
+from faltung.cli.bench_tables import show_latency, show_network_latency, show_race, show_training
 from faltung.cli.info import describe_setup
 from faltung.cli.options import Algorithm, JsonFlag, sizes
 from faltung.cli.output import Report, complain, print_json, progress
@@ -24,14 +24,24 @@ from faltung.cpu import peak
 from faltung.notation import EXAMPLE, format_workload, parse_workload
 from faltung.workload import Workload
 
+# These say what is measured. Each has targets of its own, for when no others are named.
+_MODES: dict[str, Sequence[str]] = {
+    "layouts": ["layouts"],
+    "oneshot": ["oneshot"],
+    "latency": ["latency"],
+    "grad-input": ["3x3"],
+    "grad-weight": ["3x3"],
+    "training": list(TRAINING_SHAPES),
+    "compiled": list(TRAINING_SHAPES),
+}
+_GRADIENTS = "grad-input", "grad-weight"
+_INSIDE_PYTORCH = "training", "compiled"
 _TARGETS = (
     f"a layer such as {EXAMPLE}, an ONNX file, a network ({', '.join(networks.NETWORKS)}) "
-    f"or a suite ({', '.join([*NETWORK_SUITES, *SUITES])})"
+    f"or a suite ({', '.join(dict.fromkeys([*NETWORK_SUITES, *SUITES, *_MODES]))})"
 )
 # Every engine holds all the networks of a race in memory, at several times their files' size.
 _NETWORKS_A_RACE = 4
-# These suites also say what is measured, on their own layers or on any others that are named.
-_MODES = ("layouts", "oneshot", "latency")
 
 
 def bench(
@@ -40,6 +50,7 @@ def bench(
         list[str] | None,
         typer.Option(metavar="NxCxHxW", help="A network's input shape. Repeat for more inputs."),
     ] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="In place of each layer's.")] = None,
     peers: Annotated[
         str, typer.Option(help=f"all (that are installed), none, or some of {','.join(PEERS)}.")
     ] = "all",
@@ -56,7 +67,15 @@ def bench(
     shapes = [sizes(text, "--shape") for text in shape or ()]
     if shapes and not models:
         raise ValueError("--shape is for networks: a layer's notation holds its shape")
-    tasks = [contest.layer_task(workload) for workload in workloads]
+    if batch and models:
+        raise ValueError("--batch is for layers: give a network's whole --shape")
+    if mode in _INSIDE_PYTORCH and (algorithm != "auto" or len(shapes) > 1):
+        raise ValueError(f"{mode} takes no --algorithm, and at most one --shape")
+    workloads = [replace(workload, batch=batch or workload.batch) for workload in workloads]
+    if mode in _GRADIENTS:
+        tasks = [contest.gradient_task(w, of_weights=mode == "grad-weight") for w in workloads]
+    else:
+        tasks = [contest.layer_task(workload) for workload in workloads]
     chosen = _choose_peers(peers)
     setup = describe_setup(threads)
     options = Options(setup["threads"], algorithm)
@@ -72,8 +91,19 @@ def bench(
         show = show_network_latency
     elif mode == "latency":
         report, show = _latency(workloads, options, timeout), show_latency
+    elif mode == "training":
+        tasks = [
+            training.training_task(name, shapes[0] if shapes else TRAINING_SHAPES.get(name))
+            for name in models
+        ]
+        match = contest.against_autograd(options, chosen)
+        report, show = _training(tasks, match, rounds, timeout), show_training
     else:
-        if mode == "layouts":
+        if mode in _GRADIENTS:
+            match = contest.against_autograd(options, chosen)
+        elif mode == "compiled":
+            match = training.compiled_against_loaded(options)
+        elif mode == "layouts":
             match = contest.between_layouts(options)
         elif mode == "oneshot":
             match = contest.one_shot(options, chosen)
@@ -100,9 +130,10 @@ def _select(targets: Sequence[str]) -> tuple[str | None, list[Workload], list[st
     modes = {target for target in targets if target in _MODES}
     if len(modes) > 1:
         raise ValueError(f"{' and '.join(sorted(modes))} measure different things: choose one")
+    mode = next(iter(modes), None)
     workloads: list[Workload] = []
     models: list[str] = []
-    for target in [target for target in targets if target not in modes] or modes:
+    for target in [target for target in targets if target != mode] or _MODES[str(mode)]:
         if target in SUITES:
             workloads += SUITES[target]
         elif target in NETWORK_SUITES:
@@ -115,9 +146,14 @@ def _select(targets: Sequence[str]) -> tuple[str | None, list[Workload], list[st
             workloads.append(parse_workload(target))
         else:
             raise ValueError(f"{target!r} is not {_TARGETS}")
-    if models and (workloads or modes - {"latency"}):
+    if mode in _INSIDE_PYTORCH:
+        if workloads or any(
+            not networks.is_named(m) or networks.describe(m).packaged for m in models
+        ):
+            raise ValueError(f"{mode} takes only the named networks that are PyTorch modules")
+    elif models and (workloads or modes - {"latency"}):
         raise ValueError("networks and layers are measured differently: choose one kind")
-    return next(iter(modes), None), list(dict.fromkeys(workloads)), list(dict.fromkeys(models))
+    return mode, list(dict.fromkeys(workloads)), list(dict.fromkeys(models))
 
 
 def _choose_peers(text: str) -> list[str]:
@@ -171,6 +207,19 @@ def _race(
             if (reason := row[entrant.name].failure)
         ],
     }
+
+
+def _training(tasks: Sequence[Task], match: contest.Contest, rounds: int, timeout: int) -> Report:
+    report = _race("network", tasks, match, rounds, timeout)
+    with progress("Measuring memory", len(tasks) * len(match.entrants)) as step:
+        for task, row in zip(tasks, report["networks"], strict=True):
+            for entrant in match.entrants:
+                result = row["engines"][entrant.name]
+                result["memory_bytes"] = (
+                    None if result["failure"] else training.peak_memory(entrant, task, timeout)
+                )
+                step()
+    return report
 
 
 def _latency(workloads: Sequence[Workload], options: Options, timeout: int) -> Report:

@@ -50,6 +50,20 @@ def show_race(report: Report) -> None:
     )
 
 
+def show_training(report: Report) -> None:
+    """The race, and then each engine's peak memory."""
+    show_race(report)
+    rows = [
+        [
+            row["network"],
+            *(_cell(r["memory_bytes"], "{:.0f}", 1e-6) for r in row["engines"].values()),
+        ]
+        for row in report["networks"]
+    ]
+    typer.echo()
+    print_table(rows, ["peak memory", *(f"{n}\nMB" for n in report["networks"][0]["engines"])])
+
+
 def show_latency(report: Report) -> None:
     """A row for each layer."""
     columns = {

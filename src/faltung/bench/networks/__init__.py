@@ -88,8 +88,12 @@ def onnx_file(name: str, shape: Shape | None = None, *, dynamic: bool = False) -
 
             (folder / "model.onnx").write_bytes(export(name, size, dynamic=dynamic))
 
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return stored((name, dynamic or size, sources), fill) / "model.onnx"
+    return stored((name, dynamic or size, sources()), fill) / "model.onnx"
+
+
+def sources() -> list[bytes]:
+    """The code that defines the networks, as a key for what is stored of them."""
+    return [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
 
 
 def with_input_shapes(model: onnx.ModelProto, shapes: Sequence[Shape]) -> onnx.ModelProto:
