@@ -32,6 +32,10 @@ FUNCTIONS: Mapping[str, Formula] = {
     "maximum": lambda m, a, b: _either_nan(m, a, b, m.maximum(a, b)),
     "minimum": lambda m, a, b: _either_nan(m, a, b, m.minimum(a, b)),
     "clip": lambda m, x, low, high: m.minimum(m.maximum(x, low), high),
+    # Rounds to even before the zero point is added, as ONNX does. NaN becomes the lowest value.
+    "quantize": lambda m, x, zero_point, low, high: (
+        m.round(m.minimum(m.maximum(low, x), high)) + zero_point
+    ),
     "power": lambda m, x, exponent: m.power(x, exponent),
     "negative": lambda _m, x: -x,
     "abs": lambda m, x: m.abs(x),

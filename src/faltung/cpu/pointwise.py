@@ -82,7 +82,11 @@ def elementwise(program: Program, operands: Sequence[View], y: View, threads: in
     for target, *sources in four_axes(views):
         longest = _TRANSPOSED_RUN if crosswise else ITEM_ELEMENTS
         regions = spread(target.shape, threads, ITEM_ELEMENTS, UNIT, longest)
-        if crosswise and not program.calls:
+        if (
+            not program.calls
+            and sources[0].dtype == y.dtype
+            and (crosswise or (y.dtype.kind != "f" and sources[0].strides[3]))
+        ):
             steps.append(Step([copy_stage(regions, sources[0], target)]))
             continue
         staging = Staging()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -58,6 +59,16 @@ class Staging:
         self._before.append(copy_stage(regions, x, staged))
         return staged
 
+    def converted(self, x: View, regions: Regions, dtype: np.dtype[Any]) -> View:
+        """A copy of each box of 8-bit integers in another type. Signed ones grow by 128."""
+        x, staged = self.read(x, regions), View.private(regions, x.shape, dtype)
+        self._before.append(Stage(copy.copy_unsigned, regions, x=x, y=staged))
+        return staged
+
+    def first(self, stage: Stage) -> None:
+        """Run a stage before the others."""
+        self._before.append(stage)
+
     def write(self, y: View, regions: Regions) -> View:
         """A tensor with channels innermost whose regions end up in `y`."""
         if y.channels_last:
@@ -76,7 +87,7 @@ class Staging:
             else operand._replace(tensor=self.read(operand.tensor, regions), per_pixel=True)
             for operand in epilogue.operands
         )
-        return Epilogue(epilogue.program, tuple(operands))
+        return epilogue._replace(operands=tuple(operands))
 
     def around(self, stages: list[Stage]) -> list[Stage]:
         """The stages with their copies."""

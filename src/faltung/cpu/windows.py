@@ -25,7 +25,8 @@ def pool_stages(
     height, width, staging = pool.height, pool.width, Staging()
     top, bottom, left, right = pool.counted
     counted = Span._make((-top, height.size + bottom)), Span._make((-left, width.size + right))
-    padding = np.full((1, 1, 1, x.shape[3]), -math.inf if pool.kind == "max" else 0, x.dtype)
+    lowest = -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    padding = np.full((1, 1, 1, x.shape[3]), lowest if pool.kind == "max" else 0, x.dtype)
     if not x.channels_last:
         x = staging.read(x, regions.windows(height, width))
     stage = Stage(
@@ -55,7 +56,9 @@ def resample(
     down, across = (
         windows.TapTables._make(
             View.of(np.ascontiguousarray(table, dtype)[None, None])
-            for table, dtype in zip(taps, (np.int64, x.dtype), strict=True)
+            for table, dtype in zip(
+                taps, (np.int64, np.promote_types(x.dtype, np.float32)), strict=True
+            )
         )
         for taps in (primitive.height, primitive.width)
     )

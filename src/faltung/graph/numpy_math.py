@@ -15,7 +15,7 @@ class NumpyMath:
     """`activations.Math` on arrays. Results keep their operands' type."""
 
     where = staticmethod(np.where)
-    abs, sqrt, power, is_nan = np.abs, np.sqrt, np.power, np.isnan
+    abs, sqrt, power, is_nan, round = np.abs, np.sqrt, np.power, np.isnan, np.rint
     exp, expm1, log, tanh = np.exp, np.expm1, np.log, np.tanh
 
     def maximum(self, a: Array, b: Array | float) -> Array:

@@ -59,10 +59,12 @@ def is_narrow(workload: Workload) -> bool:
     )
 
 
-def plain_schedules(workload: Workload, lanes: int, cpu: Cpu) -> Iterator[Schedule]:
+def plain_schedules(
+    workload: Workload, lanes: int, cpu: Cpu, *, may_fold: bool = True
+) -> Iterator[Schedule]:
     """The schedules that do all the multiplications."""
     inputs, outputs = workload.group_inputs, workload.group_outputs
-    tile = register_tile(outputs, lanes, cpu.registers, math.gcd(inputs, 4))
+    tile = register_tile(outputs, lanes, cpu.registers, math.gcd(inputs, 4) if may_fold else 1)
     depth = _depth(workload.taps * inputs, tile, cpu)
     yield Schedule("direct", tile, depth)
     yield Schedule("im2col", tile, depth)
@@ -79,17 +81,20 @@ def plain_schedules(workload: Workload, lanes: int, cpu: Cpu) -> Iterator[Schedu
             yield Schedule("depthwise", Tile(pixels, 1), unrolled_rows=rows)
 
 
-def _transform(axis: Axis, m: int) -> Transform:
+@functools.lru_cache(1024)
+def _transform(axis: Axis, m: int, largest: int) -> Transform:
     """F(m, r) with the fewest products for an axis. An axis of single taps is not transformed."""
-    longest = min(longest_piece(axis), LARGEST_TRANSFORM + 1 - m)
+    longest = min(longest_piece(axis), largest + 1 - m)
     r = min(range(longest, 0, -1), key=lambda r: decompose(axis, r).total * (m + r - 1))
     return Transform(m, r) if r > 1 else Transform(1, 1)
 
 
-def winograd_schedule(workload: Workload, m: int, lanes: int, cpu: Cpu) -> Schedule | str:
+def winograd_schedule(
+    workload: Workload, m: int, lanes: int, cpu: Cpu, largest: int = LARGEST_TRANSFORM
+) -> Schedule | str:
     """Winograd with `m` outputs a side, or the reason why it cannot serve."""
     axes = workload.height, workload.width
-    transforms = tuple(_transform(axis, m) for axis in axes)
+    transforms = tuple(_transform(Axis(1, *axis[1:4]), m, largest) for axis in axes)
     if all(transform.r == 1 for transform in transforms):
         return "a transform would save no products on this kernel"
     pieces = [decompose(axis, t.r) for axis, t in zip(axes, transforms, strict=True)]
@@ -102,6 +107,7 @@ def winograd_schedule(workload: Workload, m: int, lanes: int, cpu: Cpu) -> Sched
     return Schedule("winograd", tile, _depth(steps, tile, cpu), transforms)
 
 
+@functools.lru_cache(1024)
 def growth(schedule: Schedule) -> float:
     """How many times a schedule's rounding error is that of a direct sum."""
     return math.prod(error_growth(t.m, t.r) for t in schedule.transforms)

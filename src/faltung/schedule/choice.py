@@ -61,7 +61,11 @@ def best_offer(
             refusals[name] = f"algorithm={algorithm!r} was asked for"
         elif isinstance(offer, str):
             refusals[name] = offer
-        elif name != algorithm and cost.relative_error(offer, dtype.itemsize) > ERROR_BOUND:
+        elif (
+            dtype.kind == "f"
+            and name != algorithm
+            and cost.relative_error(offer, dtype.itemsize) > ERROR_BOUND
+        ):
             refusals[name] = f"its error could exceed {ERROR_BOUND:g}"
         else:
             handicap = _ODD_TILE_HANDICAP if name[-1] in "35" else 1

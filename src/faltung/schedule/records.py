@@ -13,6 +13,8 @@ class Cpu:
     registers: int
     l1_bytes: int
     l2_bytes: int
+    sums_bytes: bool = False  # one instruction adds four products of bytes to a lane
+    sums_words: bool = False  # or two of 16-bit numbers
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,7 @@ class Tile:
     """The sums that stay in registers: `rows` pixels by `vectors` vectors of output channels.
 
     With few output channels, each takes `fold` neighbouring lanes, which sum different inputs.
+    For integers the fold is within a lane: it holds 2 or 4 factors, and the sum of their products.
     """
 
     rows: int

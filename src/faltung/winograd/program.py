@@ -33,16 +33,17 @@ class Program:
     results: tuple[int, ...]
 
     @classmethod
-    def from_matrix(cls, matrix: Sequence[Sequence[Fraction]]) -> "Program":
+    def from_matrix(cls, matrix: Sequence[Sequence[Fraction]], *, whole: bool = False) -> "Program":
         """A short program for `matrix`.
 
         A row of n terms takes n - 1 operations if one coefficient is 1, and n otherwise, less
         whatever it shares with other rows. Rows are finished in order, and a shared term is
-        computed at its first use, so that few values are live at once.
+        computed at its first use, so that few values are live at once. If `whole`, a matrix of
+        integers gives a program of integers.
         """
         inputs = len(matrix[0])
         rows = [{j: c for j, c in enumerate(row) if c} for row in matrix]
-        shared = _extract_shared_pairs(rows, inputs)
+        shared = _extract_shared_pairs(rows, inputs, whole)
         uses = Counter(term for row in rows for term in row.items())
         steps: dict[Step, int] = {}
 
@@ -105,7 +106,7 @@ class Program:
         return [known[index] for index in self.results]
 
 
-def _extract_shared_pairs(rows: list[_Sum], inputs: int) -> list[_Sum]:
+def _extract_shared_pairs(rows: list[_Sum], inputs: int, whole: bool) -> list[_Sum]:
     """Rewrite `rows` until no two of them hold the same two variables in the same ratio.
 
     Returns the definitions of the new variables, which are numbered on from `inputs`. Pair by
@@ -119,7 +120,10 @@ def _extract_shared_pairs(rows: list[_Sum], inputs: int) -> list[_Sum]:
         holders: defaultdict[tuple[int, int, Fraction], list[_Sum]] = defaultdict(list)
         for row in rows:
             for a, b in combinations(sorted(row, key=column.__getitem__, reverse=True), 2):
-                holders[a, b, row[b] / row[a]].append(row)
+                if whole and abs(row[b]) < abs(row[a]):
+                    a, b = b, a  # noqa: PLW2901
+                if not whole or row[b] % row[a] == 0:
+                    holders[a, b, row[b] / row[a]].append(row)
         repeated = [(pair, users) for pair, users in holders.items() if len(users) > 1]
         if not repeated:
             return shared
@@ -128,7 +132,7 @@ def _extract_shared_pairs(rows: list[_Sum], inputs: int) -> list[_Sum]:
         )
         column.append(column[a])
         # The new variable inherits a's coefficients, and each 1 among them saves a multiply.
-        if sum(row[b] == 1 for row in users) > sum(row[a] == 1 for row in users):
+        if not whole and sum(row[b] == 1 for row in users) > sum(row[a] == 1 for row in users):
             a, b, ratio = b, a, 1 / ratio
         for row in users:
             row[inputs + len(shared)] = row.pop(a)

@@ -31,7 +31,9 @@ def describe_cpu(target: Target) -> Cpu:
     caches = machine.caches()
     # Without a fused multiply-add, each product needs a register on its way to the sum.
     registers = target.registers - (target.is_x86 and not target.has("fma"))
-    return Cpu(target.vector_bytes, registers, caches.l1, caches.l2)
+    return Cpu(
+        target.vector_bytes, registers, caches.l1, caches.l2, target.sums_bytes, target.sums_words
+    )
 
 
 @functools.lru_cache(64)
@@ -44,7 +46,7 @@ def zeros(count: int, dtype: np.dtype[Any]) -> View:
     return _zeros(round_up(count + 64, 1024), dtype)
 
 
-def source_of(workload: Workload, x: View) -> Source:
+def source_of(workload: Workload, x: View, padding: View | None = None) -> Source:
     """A workload's input as a kernel's argument."""
     # Tiles overrun the last output. Pixels that only those would read count as padding, since a
     # copy of `x` in scratch need not hold them.
@@ -52,7 +54,7 @@ def source_of(workload: Workload, x: View) -> Source:
         axis._replace(size=min(axis.size, max(axis.window(0, axis.output)[1], 0)))
         for axis in (workload.height, workload.width)
     )
-    return Source._make((x, height, width, zeros(workload.in_channels, x.dtype)))
+    return Source._make((x, height, width, padding or zeros(workload.in_channels, x.dtype)))
 
 
 def staggered(count: int, dtype: np.dtype[Any]) -> int:
@@ -82,10 +84,14 @@ class Operands(NamedTuple):
     y: View
     epilogue: Epilogue[View]
     lines: Scratch | None
+    padding: View  # a pixel that stands for those outside the input
 
 
 class Algorithm(ABC):
-    """One way to compute a workload on tensors whose channels are innermost."""
+    """One way to compute a workload on tensors whose channels are innermost.
+
+    `dtype` is that of the packed weights, of which a vector has `lanes`.
+    """
 
     reads_any_layout = False
     fetches_ahead = True
@@ -96,6 +102,7 @@ class Algorithm(ABC):
     ) -> None:
         self.workload, self.schedule, self.dtype = workload, schedule, dtype
         self.lanes = target.lanes(dtype)
+        self.sum_type = dtype if dtype.kind == "f" else np.dtype(np.int32)
         self.load = cost.load(workload, schedule, dtype.itemsize, describe_cpu(target))
 
     @property
@@ -168,10 +175,10 @@ class Algorithm(ABC):
         parts, panel_parts = partition(sizes, capacity, load.panels, costs, threads, copies, pixels)
         return list(map(split, shape, parts, steps)), panel_parts
 
-    def packing_regions(self, threads: int) -> Regions:
+    def packing_regions(self, w: Weights, threads: int) -> Regions:
         """Ranges of input channels and of panels, each with a few thousand weights or more."""
         workload = self.workload
         items = min(ceil_div(self.packed_count, 8192), max(4 * threads, self.packed_count >> 20))
         channels = panel_ranges(workload.groups, workload.group_outputs, self.width, items)
-        inputs = split(workload.group_inputs, items // len(channels), self.schedule.tile.fold)
+        inputs = split(w.view.shape[3], items // len(channels), self.schedule.tile.fold)
         return Regions([(0, 1)], [(0, 1)], inputs, channels)

@@ -73,7 +73,7 @@ class Depthwise(Algorithm):
         stage = Stage(
             depthwise.depthwise,
             regions,
-            source=source_of(workload, operands.x),
+            source=source_of(workload, operands.x, operands.padding),
             packed=operands.packed,
             y=operands.y,
             epilogue=operands.epilogue,

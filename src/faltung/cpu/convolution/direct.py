@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ from faltung.cpu.convolution.base import (
     Weights,
     address_table,
     source_of,
-    zeros,
 )
 from faltung.cpu.kernels import copy, direct, packing
 from faltung.cpu.kernels.addresses import Source
@@ -35,19 +35,23 @@ def product(
     dtype: np.dtype[Any],
     epilogue: Epilogue[View],
 ) -> direct.Product:
-    """A sum over `steps`, which is (taps, inputs under each), about `depth` at a time."""
-    taps, run = steps
+    """A sum over `steps`, which is (taps, inputs under each), about `depth` at a time.
+
+    `lanes` and `dtype` are those of the sums.
+    """
+    taps, run = steps[0], round_up(steps[1], tile.fold)
     tap_block = max(min(round(depth / run), taps), 1)
     run_block = round_up(ceil_div(run, max(round(run / depth), 1)), tile.fold)
     table = address_table(taps + 1 + len(epilogue.pixel_tensors), capacity)
     partial = Scratch((capacity + tile.rows) * tile.vectors * lanes, dtype)
-    sizes = outputs, taps, run, tap_block, run_block, capacity
-    ragged = outputs % tile.width(lanes) != 0 or tile.width(lanes) % lanes != 0
+    width = tile.width(lanes * (1 if dtype.kind == "f" else tile.fold))
+    sizes = steps[1], outputs, taps, run, tap_block, run_block, capacity
+    ragged = outputs % width != 0 or width % lanes != 0
     return direct.Product._make((tile, ragged, *sizes, table, partial))
 
 
 def dense_rows(
-    height: Axis, width: Axis, regions: Regions, x: View
+    height: Axis, width: Axis, regions: Regions, x: View, padding: View
 ) -> tuple[Stage, View, Axis, Axis]:
     """A stage that packs the inputs of some regions densely, with their padding, and the result.
 
@@ -56,7 +60,12 @@ def dense_rows(
     window = regions.windows(height, width, clip=False)
     staged = View.private(window, x.shape, x.dtype)
     fill = Stage(
-        copy.copy_with_border, window, x=x, y=staged, method=copy.Method.between(x, staged)
+        copy.copy_with_border,
+        window,
+        x=x,
+        y=staged,
+        method=copy.Method.between(x, staged),
+        padding=padding,
     )
     # In coordinates that start at the padding, every pixel that is read exists.
     padded = staged.sliced(1, -height.before, 1).sliced(2, -width.before, 1)
@@ -68,13 +77,24 @@ class Direct(Algorithm):
     """Reads each tap's inputs where they lie."""
 
     @property
+    def runs(self) -> tuple[int, int]:
+        """The number of runs of consecutive inputs in one sum, and their length."""
+        return self.workload.taps, self.workload.group_inputs
+
+    @property
+    def packing(self) -> Hashable:
+        taps, run = self.runs
+        return super().packing, taps * round_up(run, self.schedule.tile.fold)
+
+    @property
     def packed_count(self) -> int:
-        return self.panels * self.width * self.workload.taps * self.workload.group_inputs
+        taps, run = self.runs
+        return self.panels * self.width * taps * round_up(run, self.schedule.tile.fold)
 
     def pack(self, w: Weights, packed: View, threads: int) -> Stage:
         return Stage(
             packing.pack_direct,
-            self.packing_regions(threads),
+            self.packing_regions(w, threads),
             weights=self.filter(w),
             packed=packed,
             tile=self.schedule.tile,
@@ -89,28 +109,25 @@ class Direct(Algorithm):
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
         workload = self.workload
-        run = workload.group_inputs
-        return [self._sum(regions, operands, operands.x, workload.height, workload.width, run)]
+        return [self._sum(regions, operands, operands.x, workload.height, workload.width)]
 
     def _sum(
-        self, regions: Regions, operands: Operands, x: View, height: Axis, width: Axis, run: int
+        self, regions: Regions, operands: Operands, x: View, height: Axis, width: Axis
     ) -> Stage:
-        taps, schedule = height.kernel * width.kernel, self.schedule
         fields = product(
-            schedule.tile,
-            self.lanes,
+            self.schedule.tile,
+            self.lanes * self.dtype.itemsize // self.sum_type.itemsize,
             self.workload.group_outputs,
-            (taps, run),
-            schedule.depth,
+            self.runs,
+            self.schedule.depth,
             regions.pixels,
-            self.dtype,
+            self.sum_type,
             operands.epilogue,
         )
-        padding = zeros(run * self.workload.groups if height.padded or width.padded else 0, x.dtype)
         return Stage(
             direct.direct,
             regions,
-            source=Source._make((x, height, width, padding)),
+            source=Source._make((x, height, width, operands.padding)),
             packed=operands.packed,
             y=operands.y,
             epilogue=operands.epilogue,
@@ -124,31 +141,33 @@ class Narrow(Direct):
 
     reads_any_layout = True
 
+    @property
+    def runs(self) -> tuple[int, int]:
+        return self.workload.height.kernel, self.workload.width.kernel * self.workload.in_channels
+
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
-        fill, x, rows, columns = dense_rows(
-            self.workload.height, self.workload.width, self.group_inputs(regions), operands.x
-        )
-        run = self.workload.width.kernel * self.workload.in_channels
-        return [fill, self._sum(regions, operands, x, rows, columns, run)]
+        height, width, boxes = self.workload.height, self.workload.width, self.group_inputs(regions)
+        fill, x, rows, columns = dense_rows(height, width, boxes, operands.x, operands.padding)
+        return [fill, self._sum(regions, operands, x, rows, columns)]
 
 
 class Im2col(Direct):
     """Copies a region's windows into scratch, and runs a 1x1 convolution over that."""
 
+    @property
+    def runs(self) -> tuple[int, int]:
+        return 1, self.workload.taps * self.workload.group_inputs
+
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
-        workload = self.workload
-        run = workload.taps * workload.group_inputs
-        *pixels, _ = workload.output_shape
-        boxes = self.group_inputs(regions, run)
-        patches = View.private(boxes, (*pixels, run * workload.groups), self.dtype)
-        gather = Stage(
-            copy.gather_patches,
-            boxes,
-            source=source_of(workload, operands.x),
-            y=patches,
-            run=workload.group_inputs,
+        workload, run = self.workload, self.runs[1]
+        images, rows, columns, _ = workload.output_shape
+        boxes, shape = (
+            self.group_inputs(regions, run),
+            (images, rows, columns, run * workload.groups),
         )
-        return [
-            gather,
-            self._sum(regions, operands, patches, Axis(pixels[1]), Axis(pixels[2]), run),
-        ]
+        patches = View.private(boxes, shape, operands.x.dtype)
+        source = source_of(workload, operands.x, operands.padding)
+        gather = Stage(
+            copy.gather_patches, boxes, source=source, y=patches, run=workload.group_inputs
+        )
+        return [gather, self._sum(regions, operands, patches, Axis(rows), Axis(columns))]

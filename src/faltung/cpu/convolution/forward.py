@@ -101,11 +101,18 @@ class Convolution:
             listing, lines = fetch_ahead(
                 regions, [*wanted, (x, Ahead._make(algorithm.inputs(regions)))]
             )
-        if not (x.channels_last or algorithm.reads_any_layout):
-            x = staging.read(x, algorithm.inputs(regions))
+        x, padding = self._input(staging, regions, x, epilogue)
         y, epilogue = staging.write(y, regions), staging.epilogue(epilogue, regions)
-        operands = Operands(x, self._weights(w), packed, y, epilogue, lines)
+        operands = Operands(x, self._weights(w), packed, y, epilogue, lines, padding)
         return listing + staging.around(algorithm.stages(regions, operands))
+
+    def _input(
+        self, staging: Staging, regions: Regions, x: View, _epilogue: Epilogue[View]
+    ) -> tuple[View, View]:
+        """The input as the algorithm reads it, and a pixel of padding."""
+        if not (x.channels_last or self.algorithm.reads_any_layout):
+            x = staging.read(x, self.algorithm.inputs(regions))
+        return x, zeros(self.workload.in_channels, x.dtype)
 
     def steps(
         self,

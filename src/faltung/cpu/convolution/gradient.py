@@ -136,7 +136,7 @@ class _Sums:
             whole = inputs.with_channels(lambda a, _: (a // rows * run, a // rows * run + run))
             read = x, whole.windows(height, width)
             if is_narrow(workload):
-                fill, x, height, width = dense_rows(height, width, whole, x)
+                fill, x, height, width = dense_rows(height, width, whole, x, zeros(0, x.dtype))
                 stages, run = [fill], workload.width.kernel * run
             else:
                 x = staging.read(*read)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from faltung.cpu.convolution.base import ADDRESS, Algorithm, Operands, Weights, source_of, staggered
 from faltung.cpu.convolution.direct import product
@@ -29,7 +31,7 @@ _REPAIR_DEPTH = 128
 
 
 def tilings_of(
-    workload: Workload, schedule: Schedule, role: Literal["forward", "gradient"]
+    workload: Workload, schedule: Schedule, role: Literal["forward", "integer", "gradient"]
 ) -> tuple[Tiling, ...]:
     """The tiles down and across."""
     axes = zip((workload.height, workload.width), schedule.transforms, strict=True)
@@ -56,7 +58,9 @@ class Winograd(Algorithm):
 
     @functools.cached_property
     def _tilings(self) -> tuple[Tiling, ...]:
-        return tilings_of(self.workload, self.schedule, "forward")
+        return tilings_of(
+            self.workload, self.schedule, "forward" if self.dtype.kind == "f" else "integer"
+        )
 
     @property
     def _positions(self) -> int:
@@ -64,7 +68,8 @@ class Winograd(Algorithm):
 
     @property
     def _steps(self) -> int:
-        return cost.winograd_steps(self.workload, self.schedule)
+        run = round_up(self.workload.group_inputs, self.schedule.tile.fold)
+        return run * math.prod(tiling.pieces.total for tiling in self._tilings)
 
     @property
     def _position_stride(self) -> int:
@@ -78,7 +83,7 @@ class Winograd(Algorithm):
         down, across = self._tilings
         return Stage(
             packing.pack_winograd,
-            self.packing_regions(threads),
+            self.packing_regions(w, threads),
             weights=self.filter(w),
             packed=packed,
             tile=self.schedule.tile,
@@ -111,7 +116,9 @@ class Winograd(Algorithm):
         return tile_inputs(self.workload, self._tilings, self.group_inputs(regions), clip=True)
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
-        source = source_of(self.workload, operands.x)
+        source = source_of(self.workload, operands.x, operands.padding)
+        if self.dtype.kind != "f":  # exact, so there is nothing to guard
+            return [self._convolve(regions, source, operands)]
         lists = (Scratch(3 * regions.pixels + 1, ADDRESS) for _ in range(2))
         findings = guard.Findings._make(guard.PixelList._make([words]) for words in lists)
         return [
@@ -148,17 +155,21 @@ class Winograd(Algorithm):
         tiles = images * down.most_tiles(rows) * across.most_tiles(columns)
         capacity = min(tiles, self.load.capacity)
         # A piece's last vector is written whole, so there is room for it after the last piece too.
-        input_stride = self._row_stride(self._steps + -workload.group_inputs % self.lanes)
-        product_stride = self._row_stride(round_up(channels, self.width))
+        input_stride = self._row_stride(
+            self._steps + -workload.group_inputs % self.lanes, self.dtype
+        )
+        product_stride = self._row_stride(round_up(channels, self.width), self.sum_type)
         rows_run = max(capacity + 1, ceil_div(capacity, tile.rows) * (tile.rows - 1))
-        slot_stride = staggered(rows_run * max(input_stride, product_stride), self.dtype)
+        slot_stride = staggered(
+            rows_run * max(input_stride // tile.fold, product_stride), self.sum_type
+        )
         block = (
             capacity,
-            Scratch((self._positions + 1) * slot_stride + tile.rows * input_stride, self.dtype),
+            Scratch((self._positions + 1) * slot_stride + tile.rows * input_stride, self.sum_type),
             slot_stride,
             input_stride,
             product_stride,
-            Scratch(self._positions * CHUNK_BYTES // self.dtype.itemsize, self.dtype),
+            Scratch(self._positions * CHUNK_BYTES // self.sum_type.itemsize, self.sum_type),
             Scratch(3 * tiles, ADDRESS),
             operands.lines,
         )
@@ -173,16 +184,18 @@ class Winograd(Algorithm):
             epilogue=operands.epilogue,
             down=down,
             across=across,
-            groups=winograd.Groups._make((*counts, *(n % self.lanes != 0 for n in counts))),
+            groups=winograd.Groups._make(
+                (*counts, counts[0] % self.lanes != 0, counts[1] % (self.lanes // tile.fold) != 0)
+            ),
             tile=tile,
             block=winograd.Block._make(block),
         )
 
-    def _row_stride(self, count: int) -> int:
+    def _row_stride(self, count: int, dtype: np.dtype[Any]) -> int:
         """Rows that lie a kilobyte or more apart would compete for a few cache sets."""
-        if count * self.dtype.itemsize < 1024:
-            return round_up(count, self.lanes)
-        return staggered(count, self.dtype)
+        if count * dtype.itemsize < 1024:
+            return round_up(count, self.lanes * self.dtype.itemsize // dtype.itemsize)
+        return staggered(count, dtype)
 
     def _repair(
         self, regions: Regions, source: Source, findings: guard.Findings, operands: Operands

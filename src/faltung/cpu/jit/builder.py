@@ -158,6 +158,31 @@ class Builder:
             return a * b + c
         return self.call(f"llvm.fmuladd.{a.type.suffix}", a.type, a, b, c)
 
+    def round(self, x: Value) -> Value:
+        """The nearest whole number, or the even one of two, for sizes below 2**22."""
+        if self.target.is_x86 and not self.target.has("sse4.1"):
+            shifter = 1.5 * 2.0 ** (23 if x.type.bits == 32 else 52)
+            return (x + shifter) - shifter
+        return self.call(f"llvm.roundeven.{x.type.suffix}", x.type, x)
+
+    def dot(self, total: Value, x: Value, w: Value) -> Value:
+        """Add to each 32-bit lane the products of its two 16-bit or four 8-bit numbers, exactly.
+
+        Bytes need `Target.sums_bytes`. Those of `x` are unsigned, but Arm takes 128 off each.
+        """
+        target, bits = self.target, 8 * self.target.vector_bytes
+        if w.type.bits == 8 and not target.is_x86:
+            return self.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, x ^ 128, w)
+        if target.sums_words:
+            name = "vpdpbusd" if w.type.bits == 8 else "vpdpwssd"
+            return self.call(f"llvm.x86.avx512.{name}.{bits}", total.type, total, x, w)
+        if target.is_x86:
+            name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+            return total + self.call(f"llvm.x86.{name}", total.type, x, w)
+        products = x.to(INT32) * w.to(INT32)
+        even, odd = (products.shuffle(list(range(first, x.type.lanes, 2))) for first in (0, 1))
+        return total + (even + odd)
+
     def in_order(self, vector: Value) -> Value:
         """The same vector, computed after all earlier ones that went through here.
 

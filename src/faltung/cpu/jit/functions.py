@@ -65,6 +65,10 @@ class VectorMath:
         """`a * b + c`."""
         return self._builder.multiply_add(a, b, c)
 
+    def round(self, x: Value) -> Value:
+        """The nearest whole number, or the even one of two, for sizes below 2**22."""
+        return self._builder.round(x)
+
     def sqrt(self, x: Value) -> Value:
         """The square root."""
         return x.sqrt()

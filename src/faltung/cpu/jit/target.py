@@ -94,6 +94,16 @@ class Target:
         """Whether code may use the feature that LLVM calls `feature`, such as "avx512vnni"."""
         return feature in self.features
 
+    @property
+    def sums_words(self) -> bool:
+        """Whether one instruction multiplies pairs of 16-bit numbers and adds them to a sum."""
+        return self.has("avx512vnni") if self.isa == "avx512" else self.has("avxvnni")
+
+    @property
+    def sums_bytes(self) -> bool:
+        """Whether one instruction does the same for four bytes, without saturating."""
+        return self.sums_words or self.has("dotprod")
+
     def lanes(self, dtype: DTypeLike) -> int:
         """How many elements of `dtype` fill a vector register."""
         return self.vector_bytes // np.dtype(dtype).itemsize

@@ -51,12 +51,14 @@ class Type(NamedTuple):
                 rounded = float(np.float32(number)) if self.bits == 32 else float(number)
             text = "0x" + struct.pack(">d", rounded).hex()
         else:
-            text = str(int(number))
+            half = 1 << (self.bits - 1)
+            text = str((int(number) + half) % (2 * half) - half)
         return f"splat ({self.times(1)} {text})" if self.lanes > 1 else text
 
 
 INDEX = Type("i", 64)
 INT32 = Type("i", 32)
+FLOAT32 = Type("f", 32)
 BYTE = Type("u", 8)
 BOOL = Type("u", 1)
 

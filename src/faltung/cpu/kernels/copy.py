@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from faltung.cpu.jit.builder import Builder
-from faltung.cpu.jit.values import Pointer, Value
+from faltung.cpu.jit.values import Pointer, Type, Value
 from faltung.cpu.kernels.addresses import Source, each_pixel, each_row, each_vector
+from faltung.cpu.kernels.epilogue import unsigned
 from faltung.cpu.linkage import Region, Span, Tensor
 from faltung.cpu.views import View
 
@@ -47,6 +48,11 @@ def copy_run(k: Builder, x: Pointer, y: Pointer, count: Value) -> None:
         (y + start).store((x + start).load(lanes, mask), mask)
 
 
+def _block(k: Builder, element: Type) -> int:
+    """The side of a block that is transposed in registers."""
+    return min(k.lanes(element), 16)
+
+
 def _transposed(rows: list[Value]) -> list[Value]:
     """Transpose a square block by swapping ever larger sub-blocks."""
     size, rows, bit = len(rows), list(rows), 1
@@ -71,7 +77,7 @@ def _transpose(
     columns: Value,
 ) -> None:
     """`y[j * y_stride + i] = x[i * x_stride + j]` for one block of up to a vector each way."""
-    lanes = k.lanes(x.element)
+    lanes = _block(k, x.element)
     for whole in k.cases((rows >= lanes) & (columns >= lanes)):
         masks = [None if whole else k.first_lanes(count, lanes) for count in (columns, rows)]
         lines = [
@@ -88,7 +94,7 @@ def _interleave(
     k: Builder, x: Pointer, stride: Value, y: Pointer, count: Value, planes: int, present: Value
 ) -> None:
     """Fill pixels of `planes` channels, of which `x` may hold only the first `present`."""
-    lanes = k.lanes(x.element)
+    lanes = _block(k, x.element)
     sources = [x + k.minimum(present - 1, min(c, planes - 1)) * stride for c in range(4)]
     for start, mask in each_vector(k, Span(k.index(0), count), lanes):
         loaded = [(source + start).load(lanes, mask) for source in sources]
@@ -100,7 +106,7 @@ def _interleave(
 
 
 def _copy_box(k: Builder, box: Region, x: Tensor, y: Tensor, method: Method) -> None:
-    lanes, channels = k.lanes(x.element), box.channels.size
+    lanes, channels = _block(k, x.element), box.channels.size
     # Whole rows that follow one another on both sides are one long row.
     joined = x.strides[1].eq(box.columns.size * x.strides[2])
     joined &= y.strides[1].eq(box.columns.size * y.strides[2])
@@ -146,8 +152,10 @@ def copy(k: Builder, region: Region, *, x: Tensor, y: Tensor, method: Method) ->
     _copy_box(k, region, x, y, method)
 
 
-def copy_with_border(k: Builder, region: Region, *, x: Tensor, y: Tensor, method: Method) -> None:
-    """`y = x`, and zero where the region lies outside `x`. The rows of `y` are dense."""
+def copy_with_border(
+    k: Builder, region: Region, *, x: Tensor, y: Tensor, method: Method, padding: Tensor
+) -> None:
+    """`y = x`, and padding where the region lies outside `x`. The rows of `y` are dense."""
     rows, columns = (
         Span(*(k.minimum(k.maximum(edge, span.start), span.stop) for edge in (0, size)))
         for span, size in zip(region[1:3], x.shape[1:3], strict=True)
@@ -161,8 +169,27 @@ def copy_with_border(k: Builder, region: Region, *, x: Tensor, y: Tensor, method
             for at, mask in each_vector(
                 k, Span(k.index(0), gap.size * region.channels.size), lanes
             ):
-                (start + at).store(k.constant(0, y.element.times(lanes)), mask)
+                (start + at).store(padding.base.load().splat(lanes), mask)
     _copy_box(k, region._replace(rows=rows, columns=columns), x, y, method)
+
+
+def copy_unsigned(k: Builder, region: Region, *, x: Tensor, y: Tensor) -> None:
+    """`y = unsigned(x)`, from bytes to any integers, with channels innermost."""
+    lanes, channels = k.lanes(y.element), region.channels.size
+    dense = x.strides[2].eq(channels) & y.strides[2].eq(channels)
+    pixels = k.where(dense, region.columns.size, 1)
+    for image, row in each_row(k, region):
+        with k.loop(*region.columns, pixels) as column:
+            source, target = (t.at(image, row, column, region.channels.start) for t in (x, y))
+            for at, mask in each_vector(k, Span(k.index(0), pixels * channels), lanes):
+                (target + at).store(unsigned((source + at).load(lanes, mask)).to(y.element), mask)
+
+
+def fill(k: Builder, _region: Region, *, y: Pointer, count: Value, value: Tensor) -> None:
+    """Fill whole vectors with `unsigned(value)`."""
+    lanes = k.lanes(y.element)
+    with k.loop(0, count, lanes) as at:
+        (y + at).store(unsigned(value.base.load()).to(y.element).splat(lanes))
 
 
 def gather_patches(k: Builder, region: Region, *, source: Source, y: Tensor, run: Value) -> None:

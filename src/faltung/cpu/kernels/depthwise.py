@@ -12,7 +12,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from faltung.cpu.jit.builder import Builder, Variable
-from faltung.cpu.jit.values import INDEX, Pointer, Value
+from faltung.cpu.jit.values import INDEX, Pointer, Type, Value
 from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask, pixel_tensors
 from faltung.cpu.linkage import Region, Tensor
@@ -72,6 +72,15 @@ class Patch:
         return groups % each != 0 or each * min(self.group_inputs, self.group_outputs) != lanes
 
 
+def _add_product(k: Builder, total: Value, x: Value, w: Value) -> Value:
+    """`total + x * w`, where an integer `x` has nothing in the upper half of its lanes."""
+    if total.type.is_float:
+        return k.multiply_add(x, w, total)
+    if k.target.is_x86:  # which is quicker at 16-bit products than at 32-bit ones
+        return k.dot(total, x.bitcast(Type("i", 16)), w.bitcast(Type("i", 16)))
+    return total + x * w
+
+
 def _list_inputs(
     k: Builder, source: Source, patch: Patch, corner: tuple[Value, Value, Value], table: Pointer
 ) -> None:
@@ -103,7 +112,7 @@ def depthwise(
 
     Channels are innermost in all tensors. `table` is scratch for the addresses under a patch.
     """
-    lanes, down, across = k.lanes(y.element), patch.down, patch.across
+    lanes, down, across = k.lanes(packed.element), patch.down, patch.across
     groups, rows, columns = patch.groups(lanes), down.readers(), across.readers()
     inputs, outputs = groups * patch.group_inputs, groups * patch.group_outputs
     picks = patch.picks(lanes)
@@ -117,14 +126,16 @@ def depthwise(
         for (i, row_uses), (j, column_uses) in itertools.product(
             enumerate(rows.values()), enumerate(columns.values())
         ):
-            pixel = (table + (first_tap + i) * len(columns) + j).load_pointer(y.element)
+            pixel = (table + (first_tap + i) * len(columns) + j).load_pointer(source.x.element)
             loaded = (pixel + vector * inputs).load(lanes, mask)
+            if not loaded.type.is_float:
+                loaded = loaded.to(packed.element)
             for c in range(patch.group_inputs):
                 x = loaded.shuffle([pick + c for pick in picks])
                 for (p, row_tap), (q, column_tap) in itertools.product(row_uses, column_uses):
                     tap = (row_tap * across.kernel + column_tap) * tap_stride
                     w = (weights + tap + c * lanes).load(lanes)
-                    sums[p, q].set(k.in_order(k.multiply_add(x, w, sums[p, q].get())))
+                    sums[p, q].set(k.in_order(_add_product(k, sums[p, q].get(), x, w)))
 
     with (
         k.loop(*region.images) as image,
@@ -148,7 +159,7 @@ def depthwise(
         with k.loop(*region.channels, outputs, never_empty=True) as channel:
             count = k.minimum(region.channels.stop - channel, outputs)
             present = count // patch.group_outputs * patch.group_inputs
-            sums = {cell: Variable(k.constant(0, y.element.times(lanes))) for cell in cells}
+            sums = {cell: Variable(k.constant(0, packed.element.times(lanes))) for cell in cells}
             with k.loop(0, patch.height(source), down.kernel, never_empty=True) as first_tap:
                 add_products(
                     vector.get(), first_tap, channel_mask(k, present, lanes, ragged=ragged)

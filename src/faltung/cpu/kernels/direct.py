@@ -19,11 +19,13 @@ class Product(NamedTuple):
     """The sum over `taps` runs of `run` inputs, cut into blocks whose weights stay in cache.
 
     A block is `tap_block` whole runs, or `run_block` inputs of one run. `table` and `partial` are
-    scratch for the addresses and the unfinished sums of `capacity` pixels.
+    scratch for the addresses and the unfinished sums of `capacity` pixels. A run is whole
+    folds, so it may be longer than the `group_inputs`, with zeros for the weights beyond them.
     """
 
     tile: Tile
     ragged: bool
+    group_inputs: Value
     group_outputs: Value
     taps: Value
     run: Value
@@ -50,7 +52,7 @@ def convolve(
     """
     tile, element = product.tile, product.partial.element
     lanes, count = k.lanes(element), table.close(tile.rows)
-    width = tile.width(lanes)
+    width = tile.width(lanes * (1 if element.is_float else tile.fold))
     blocks = (channels.size + (width - 1)) // width * ((count + (tile.rows - 1)) // tile.rows)
     for total, each in (product.taps, product.tap_block), (product.run, product.run_block):
         blocks *= (total + each - 1) // each
@@ -65,7 +67,7 @@ def convolve(
             is_last = taps.stop.eq(product.taps) & inputs.stop.eq(product.run)
             block = fetch(panel, first_tap, inputs)
             ahead = Lookahead.of_block(k, tile, count, block + taps.size * inputs.size * width)
-            offset = panel.group * product.run + start
+            offset = panel.group * product.group_inputs + start
             for first, sums in each_tile(k, tile, count, element):
                 if fetcher is not None:
                     fetcher.burst()
@@ -108,7 +110,7 @@ def direct(
     """
     table = PixelTable(k, product.table, product.capacity, source, pixel_tensors(y, epilogue))
     table.add_region(region)
-    width = product.tile.width(k.lanes(y.element))
+    width = product.tile.width(k.lanes(packed.element))
 
     def fetch(panel: Panel, tap: Value, inputs: Span) -> Pointer:
         step = (panel.number * product.taps + tap) * product.run + inputs.start

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from faltung.cpu.jit.builder import Builder
 from faltung.cpu.jit.functions import VectorMath
-from faltung.cpu.jit.values import Index, Pointer, Value
+from faltung.cpu.jit.values import BYTE, FLOAT32, INT32, Index, Pointer, Type, Value
 from faltung.cpu.linkage import Tensor
 from faltung.cpu.views import View
 from faltung.elementwise import Program
@@ -27,11 +27,23 @@ class Operand(NamedTuple, Generic[Data]):
         return Operand(view, any(view.strides[:3]), view.strides[3] != 0)
 
 
+class Offset(NamedTuple, Generic[Data]):
+    """`base + slope * unsigned(zero_point)`, by channel, which completes an integer sum."""
+
+    base: Data
+    slope: Data
+    zero_point: Data
+
+
 class Epilogue(NamedTuple, Generic[Data]):
-    """A program whose inputs are the sum and then the operands: views, or in a kernel, tensors."""
+    """A program whose inputs are the sum and then the operands: views, or in a kernel, tensors.
+
+    It sees integers as float32. Its result must be a whole number in range if it is stored as one.
+    """
 
     program: Program = Program()
     operands: tuple[Operand[Data], ...] = ()
+    offset: Offset[Data] | None = None
 
     @property
     def pixel_tensors(self) -> list[Data]:
@@ -42,6 +54,21 @@ class Epilogue(NamedTuple, Generic[Data]):
 def pixel_tensors(y: Tensor, epilogue: Epilogue[Tensor]) -> list[Tensor]:
     """The tensors that `Finisher.store` needs a pixel of."""
     return [y, *epilogue.pixel_tensors]
+
+
+def unsigned(byte: Value) -> Value:
+    """An 8-bit integer on the scale from 0 to 255: a signed one grows by 128."""
+    return byte if byte.type.kind == "u" else (byte ^ 128).bitcast(BYTE)
+
+
+def as_float(value: Value) -> Value:
+    """A value as programs compute with it."""
+    return value if value.type.is_float else value.to(INT32).to(FLOAT32)
+
+
+def working_type(element: Type) -> Type:
+    """The type that programs compute in for a stored type. It decides the lanes of a vector."""
+    return element if element.is_float else FLOAT32
 
 
 def channel_mask(k: Builder, count: Index, lanes: int, *, ragged: bool) -> Value | None:
@@ -61,13 +88,17 @@ class Finisher:
             for number, operand in enumerate(epilogue.operands)
             if not operand.per_pixel
         }
+        self._offset = None
+        if (offset := epilogue.offset) is not None:
+            base, slope = ((t.base + channel).load(k.lanes(INT32), mask) for t in offset[:2])
+            self._offset = base + slope * unsigned(offset.zero_point.base.load()).to(INT32)
 
     def _load(self, operand: Operand[Tensor], pixel: Pointer) -> Value:
-        lanes = self._k.lanes(pixel.element)
+        lanes = self._k.lanes(working_type(pixel.element))
         if not operand.per_channel:
-            return pixel.load().splat(lanes)
+            return as_float(pixel.load()).splat(lanes)
         step = 1 if operand.per_pixel else operand.tensor.strides[3]  # zero for an absent bias
-        return (pixel + self._channel * step).load(lanes, self._mask)
+        return as_float((pixel + self._channel * step).load(lanes, self._mask))
 
     def value(self, total: Value | None, pixel: list[Pointer]) -> Value:
         """The program's result, given the address of channel 0 in each of its `pixel_tensors`.
@@ -79,9 +110,16 @@ class Finisher:
             self._load(operand, next(pointers)) if operand.per_pixel else self._shared[number]
             for number, operand in enumerate(self._epilogue.operands)
         ]
-        leading = [] if total is None else [total]
-        return self._epilogue.program(VectorMath(self._k), leading + inputs)
+        if total is not None:
+            total = total if self._offset is None else total + self._offset
+            if not self._epilogue.program.calls:
+                return total
+            inputs.insert(0, as_float(total))
+        return self._epilogue.program(VectorMath(self._k), inputs)
 
     def store(self, total: Value | None, pixel: list[Pointer]) -> None:
         """Finish a sum. `pixel` has the output's address first, then those that `value` takes."""
-        (pixel[0] + self._channel).store(self.value(total, pixel[1:]), self._mask)
+        result, stored = self.value(total, pixel[1:]), pixel[0].element
+        if result.type.times(1) != stored:
+            result = (result if stored.is_float else result.to(INT32)).to(stored)
+        (pixel[0] + self._channel).store(result, self._mask)

@@ -110,7 +110,7 @@ def pack_winograd(
             row, column = top + i * down.pieces.tap_step, left + j * across.pieces.tap_step
             inside = (row < w.shape[1]) & (column < w.shape[2])
             tap = k.choose(inside, w.at(0, row, column, channel), w.base).gather(offsets)
-            (taps + (i * columns + j) * lanes).store(k.where(inside, tap, 0.0))
+            (taps + (i * columns + j) * lanes).store(k.where(inside, tap, 0))
         cells = [(taps + n * lanes).load(lanes) for n in range(rows * columns)]
         return [cells[n : n + columns] for n in range(0, len(cells), columns)]
 
@@ -125,5 +125,5 @@ def pack_winograd(
             start = packed.base + (panel.number * pieces + piece) * w.shape[3] * width
             stop = k.minimum(first + _CHANNEL_BLOCK, region.columns.stop)
             for lane, offsets in weights.each_vector(k, panel, tile):
-                with k.loop(first, stop) as channel:
+                with k.loop(first, stop, tile.fold) as channel:
                     transform(gather(piece, channel, offsets), start + channel * width + lane)

@@ -11,7 +11,7 @@ from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.functions import VectorMath
 from faltung.cpu.jit.values import Value
 from faltung.cpu.kernels.addresses import each_pixel, each_vector
-from faltung.cpu.kernels.epilogue import Epilogue, Finisher, pixel_tensors
+from faltung.cpu.kernels.epilogue import Epilogue, Finisher, pixel_tensors, working_type
 from faltung.cpu.linkage import Region, Tensor
 from faltung.elementwise import FUNCTIONS
 
@@ -22,7 +22,7 @@ def elementwise(k: Builder, region: Region, *, y: Tensor, epilogue: Epilogue[Ten
     """`y = program(*operands)`. The last axis of each tensor is consecutive or repeats."""
     for position in each_pixel(k, region):
         pixel = [tensor.at(*position) for tensor in pixel_tensors(y, epilogue)]
-        for channel, mask in each_vector(k, region.channels, k.lanes(y.element)):
+        for channel, mask in each_vector(k, region.channels, k.lanes(working_type(y.element))):
             Finisher(k, epilogue, channel, mask).store(None, pixel)
 
 

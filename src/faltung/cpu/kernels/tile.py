@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from faltung.cpu.jit.builder import Builder, Variable
-from faltung.cpu.jit.values import BYTE, Index, Pointer, Type, Value
+from faltung.cpu.jit.values import BYTE, INT32, Index, Pointer, Type, Value
 from faltung.cpu.linkage import Span
 from faltung.cpu.views import CACHE_LINE_BYTES
 from faltung.schedule.records import Tile
@@ -64,6 +64,18 @@ class Lookahead:
             position.set(position.get() + pace)
 
 
+def _spread(inputs: Pointer, fold: int, lanes: int) -> Value:
+    """The next `fold` inputs, repeated to fill a vector."""
+    if inputs.element.is_float:
+        return inputs.load(fold).splat(lanes)
+    return inputs.load(fold).bitcast(INT32).splat(lanes // fold).bitcast(inputs.element)
+
+
+def add_product(k: Builder, total: Value, x: Value, w: Value) -> Value:
+    """`total + x * w`. An integer lane takes the products of all the numbers in it."""
+    return k.multiply_add(x, w, total) if total.type.is_float else k.dot(total, x, w)
+
+
 class Sums:
     """The sums of `rows` rows of a tile, in registers, which start at zero."""
 
@@ -76,7 +88,7 @@ class Sums:
         """A row's sums with one channel a lane: the lanes of a fold are added up."""
         vectors = [total.get() for total in self._sums[row]]
         even, odd = (list(range(first, 2 * self.lanes, 2)) for first in (0, 1))
-        for _ in range(self._tile.fold.bit_length() - 1):
+        for _ in range(self._tile.fold.bit_length() - 1 if vectors[0].type.is_float else 0):
             pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
             vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in pairs]
         return vectors
@@ -99,16 +111,17 @@ class Sums:
         `strides` are those of d in the rows and the panel, where these are not packed.
         """
         k, tile = self._k, self._tile
-        row_stride, panel_stride = strides or (1, tile.width(self.lanes))
+        lanes = k.lanes(panel.element)
+        row_stride, panel_stride = strides or (1, tile.width(lanes))
         with k.loop(0, depth, tile.fold, never_empty=True) as d:
             step = panel + d * panel_stride
-            weights = [(step + v * self.lanes).load(self.lanes) for v in range(tile.vectors)]
+            weights = [(step + v * lanes).load(lanes) for v in range(tile.vectors)]
             if ahead is not None:
                 ahead.step()
             for sums, row in zip(self._sums, rows, strict=True):
-                x = (row + d * row_stride).load(tile.fold).splat(self.lanes)
+                x = _spread(row + d * row_stride, tile.fold, lanes)
                 for total, w in zip(sums, weights, strict=True):
-                    total.set(k.multiply_add(x, w, total.get()))
+                    total.set(add_product(k, total.get(), x, w))
 
     def prefetch(self, rows: Sequence[Pointer]) -> None:
         """Start fetching the memory of partial sums."""

@@ -8,7 +8,7 @@ for several vectors and memory is read in runs.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from faltung import winograd
 from faltung.cpu.jit.builder import Builder
@@ -18,6 +18,7 @@ from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask, pixel
 from faltung.cpu.linkage import Region, Span, Tensor
 from faltung.decomposition import Pieces
 from faltung.schedule.records import Transform
+from faltung.winograd.integer import integer_algorithm
 
 # Channels are transformed this many bytes at a time: with 8x8 tiles the buffer takes 16 KiB.
 CHUNK_BYTES = 256
@@ -32,18 +33,22 @@ class Tiling(NamedTuple):
 
     transform: Transform
     pieces: Pieces
-    role: Literal["forward", "gradient", "output gradient"] = "forward"
+    role: Literal["forward", "integer", "gradient", "output gradient"] = "forward"
 
     @property
-    def algorithm(self) -> winograd.Algorithm:
+    def algorithm(self) -> Any:
         """The programs of the transform."""
         m, r = self.transform.m, self.transform.r
+        if self.role == "integer":
+            return integer_algorithm(m, r)
         return winograd.algorithm(m, r) if self.role == "forward" else winograd.algorithm(r, m)
 
     @property
     def entry(self) -> winograd.Program:
         """The program that takes a tile into the transformed domain."""
-        return self.algorithm.weight if self.role == "output gradient" else self.algorithm.input
+        name = "weight" if self.role == "output gradient" else "input"
+        program: winograd.Program = getattr(self.algorithm, name)
+        return program
 
     def most_tiles(self, outputs: int) -> int:
         """The tiles of the periods that hold some consecutive outputs."""
@@ -108,16 +113,17 @@ def transform_input(
 ) -> None:
     """Transform a tile's inputs to `target[position * stride + piece * channels + channel]`.
 
-    The last vector of each position is written whole.
+    The last vector of each position is written whole. Unsigned bytes lose 128 on the way.
     """
     lanes, rows, columns = k.lanes(buffer.element), down.entry.inputs, across.transform.size
+    length = channels.size if buffer.element.is_float else channels.size + 1 & -2  # whole folds
     with (
         k.loop(0, down.pieces.total, never_empty=True) as row_piece,
         k.loop(0, across.pieces.total, never_empty=True) as column_piece,
     ):
         top = source.row(corner.row, down.pieces.first_tap(row_piece))
         left = source.column(corner.column, across.pieces.first_tap(column_piece))
-        piece = target + (row_piece * across.pieces.total + column_piece) * channels.size
+        piece = target + (row_piece * across.pieces.total + column_piece) * length
         for start, count, chunk in _each_chunk(k, channels.size, buffer):
             with k.loop(0, rows) as i:
                 row = top + i * down.pieces.input_step
@@ -130,12 +136,20 @@ def transform_input(
                     line = [
                         (pixel + (channels.start + start + c)).load(lanes, mask) for pixel in pixels
                     ]
+                    if not buffer.element.is_float:
+                        line = [value.to(buffer.element) - 128 for value in line]
                     for n, value in enumerate(apply(k, across.entry, line)):
                         (buffer + (n * rows + i) * chunk + c).store(value)
             with k.loop(0, columns) as j, k.loop(0, count, lanes, never_empty=True) as c:
                 line = [(buffer + (j * rows + n) * chunk + c).load(lanes) for n in range(rows)]
                 for n, value in enumerate(apply(k, down.entry, line)):
                     (piece + (n * columns + j) * stride + start + c).store(value)
+
+
+def _unscaled(values: list[Value], scale: int) -> list[Value]:
+    """Divide exact multiples of `scale`, which may have wrapped."""
+    twos = (scale & -scale).bit_length() - 1
+    return [value * pow(scale >> twos, -1, 2**32) >> twos for value in values]
 
 
 def transform_output(
@@ -171,6 +185,8 @@ def transform_output(
                 finisher = Finisher(k, epilogue, region.channels.start + start + c, mask)
                 # Outputs past the edge are written onto the last one inside, which then follows.
                 totals = apply(k, across.algorithm.output, line)
+                if not buffer.element.is_float:
+                    totals = _unscaled(totals, down.algorithm.scale * across.algorithm.scale)
                 last = (region.columns.stop - 1 - corner.column) // column_step
                 for n, total in reversed(list(enumerate(totals))):
                     column = corner.column + k.minimum(last, n) * column_step

@@ -11,7 +11,7 @@ from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.functions import VectorMath
 from faltung.cpu.jit.values import Index, Value
 from faltung.cpu.kernels.addresses import Source, each_pixel, each_vector
-from faltung.cpu.kernels.epilogue import Epilogue, Finisher, pixel_tensors
+from faltung.cpu.kernels.epilogue import Epilogue, Finisher, as_float, pixel_tensors, working_type
 from faltung.cpu.linkage import Region, Span, Tensor
 from faltung.elementwise import FUNCTIONS
 from faltung.workload import Axis
@@ -61,21 +61,24 @@ def pool(
 ) -> None:
     """The maximum of each window, or its average over the taps in the `counted` rows and columns.
 
-    For a maximum, the source's `zeros` hold minus infinity.
+    For a maximum, the source's `zeros` hold the lowest value.
     """
-    lanes, height, width = k.lanes(y.element), source.height, source.width
+    element, height, width = working_type(y.element), source.height, source.width
+    lanes = k.lanes(element)
     combine, identity = ("maximum", -math.inf) if counted is None else ("add", 0.0)
     for image, row, column in each_pixel(k, region):
         pixel = [tensor.at(image, row, column) for tensor in pixel_tensors(y, epilogue)]
         if counted is not None:
             taps = _taps_within(k, height, source.row(row, 0), counted[0])
             taps *= _taps_within(k, width, source.column(column, 0), counted[1])
-            share = 1.0 / taps.to(y.element)
+            share = 1.0 / taps.to(element)
         for channel, mask in each_vector(k, region.channels, lanes):
-            total = Variable(k.constant(identity, y.element.times(lanes)))
+            total = Variable(k.constant(identity, element.times(lanes)))
             for i, j in window.each_tap(k, height.kernel, width.kernel):
                 x = source.pixel(image, source.row(row, i), source.column(column, j)) + channel
-                total.set(FUNCTIONS[combine](VectorMath(k), total.get(), x.load(lanes, mask)))
+                total.set(
+                    FUNCTIONS[combine](VectorMath(k), total.get(), as_float(x.load(lanes, mask)))
+                )
             result = total.get() if counted is None else total.get() * share
             Finisher(k, epilogue, channel, mask).store(result, pixel)
 
@@ -99,15 +102,16 @@ def resample(
     across: TapTables,
 ) -> None:
     """Each output is a weighted sum of pixels, whose rows and columns two tables give."""
-    lanes = k.lanes(y.element)
+    element = working_type(y.element)
+    lanes = k.lanes(element)
     for image, row, column in each_pixel(k, region):
         pixel = [tensor.at(image, row, column) for tensor in pixel_tensors(y, epilogue)]
         rows, row_weights = (table.at(0, 0, row) for table in down)
         columns, column_weights = (table.at(0, 0, column) for table in across)
         for channel, mask in each_vector(k, region.channels, lanes):
-            total = Variable(k.constant(0, y.element.times(lanes)))
+            total = Variable(k.constant(0, element.times(lanes)))
             for i, j in window.each_tap(k, down.indices.shape[3], across.indices.shape[3]):
-                value = (x.at(image, rows[i], columns[j]) + channel).load(lanes, mask)
+                value = as_float((x.at(image, rows[i], columns[j]) + channel).load(lanes, mask))
                 if window != Unrolled(1, 1):
                     value = k.multiply_add(value, row_weights[i] * column_weights[j], total.get())
                 total.set(value)

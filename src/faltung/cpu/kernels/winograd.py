@@ -28,7 +28,10 @@ from faltung.schedule.records import Tile
 
 
 class Block(NamedTuple):
-    """Scratch for up to `capacity` tiles, `slots[slot][tile][channel]`, and its strides."""
+    """Scratch for up to `capacity` tiles, `slots[slot][tile][channel]`, and its strides.
+
+    The slots hold sums. `input_stride` counts factors, of which a fold fits the room of one sum.
+    """
 
     capacity: Value
     slots: Pointer
@@ -78,7 +81,8 @@ def _multiply(
 ) -> None:
     """`products[position] = inputs[position] @ weights[position]` for every position."""
     element, depth = block.slots.element, weights.depth
-    width = tile.vectors * k.lanes(element)
+    factor = weights.packed.element
+    width = tile.width(k.lanes(factor))
 
     def panel_at(position: Value, panel: Value) -> Pointer:
         return weights.packed.base + position * weights.position_stride + panel * depth * width
@@ -98,7 +102,7 @@ def _multiply(
         ahead = Lookahead.of_block(
             k, tile, tiles, k.choose(is_last, following, current + steps * width)
         )
-        inputs = block.slots + (position + 1) * block.slot_stride + start
+        inputs = (block.slots + (position + 1) * block.slot_stride).cast(factor) + start
         products = block.slots + position * block.slot_stride + (panel - panels.start) * width
         for first, sums in each_tile(k, tile, tiles, element):
             fetcher.burst()
@@ -130,7 +134,8 @@ def winograd(
 
     Channels are innermost in all tensors, and `y` overlaps nothing that is read.
     """
-    width = tile.vectors * k.lanes(y.element)
+    factor = weights.packed.element
+    width = tile.width(k.lanes(factor))
     group = region.channels.start // groups.outputs
     inputs = Span(group * groups.inputs, (group + 1) * groups.inputs)
     first_panel = group * ((groups.outputs + (width - 1)) // width)
@@ -146,11 +151,10 @@ def winograd(
         first = total * number // blocks
         tiles = total * (number + 1) // blocks - first
         with k.subroutine("input"), k.loop(0, tiles, never_empty=True) as t:
-            target = block.slots + block.slot_stride + t * block.input_stride
-            transform_input(
-                k, source, down, across, corner(first + t), inputs,
-                block.buffer, target, block.slot_stride, ragged=groups.ragged_inputs,
-            )  # fmt: skip
+            target = (block.slots + block.slot_stride).cast(factor) + t * block.input_stride
+            inputs_at = corner(first + t), inputs, block.buffer.cast(factor)
+            stride, ragged = block.slot_stride * tile.fold, groups.ragged_inputs
+            transform_input(k, source, down, across, *inputs_at, target, stride, ragged=ragged)
         positions = down.transform.size * across.transform.size
         with k.subroutine("multiply"):
             _multiply(k, tile, block, tiles, weights, panels, positions)
