@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -179,3 +180,13 @@ def test_function_transforms_and_forward_mode():
 def test_other_processes(scenario, tmp_path):
     script = Path(__file__).with_name("torch_processes.py")
     subprocess.run([sys.executable, script, scenario, tmp_path], check=True, timeout=120)
+
+
+@pytest.mark.slow
+def test_the_example_reaches_the_same_accuracy_both_ways(tmp_path):
+    script, plot = Path(__file__).parents[1] / "examples" / "train_mnist.py", tmp_path / "loss.png"
+    command = [sys.executable, script, "--epochs", "1", "--plot", plot]
+    theirs, ours = map(float, re.findall(r"([\d.]+)%", subprocess.check_output(command, text=True)))
+    assert ours > 94
+    assert abs(ours - theirs) <= 1
+    assert plot.read_bytes().startswith(b"\x89PNG")

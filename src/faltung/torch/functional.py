@@ -1,4 +1,4 @@
-"""Convolutions with the signatures of `torch.nn.functional`, which gets all that we cannot serve."""
+"""Convolutions with the signatures of `torch.nn.functional`, which gets what we cannot serve."""
 
 from __future__ import annotations
 

@@ -19,7 +19,8 @@ class Conv2d(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
-            return self._conv_forward(input, self.weight, self.bias)
+            y: Tensor = self._conv_forward(input, self.weight, self.bias)
+            return y
         else:  # noqa: RET505 (TorchScript skips this branch, but not the code after a return.)
             x, padding = input, self.padding
             if self.padding_mode != "zeros":
@@ -52,11 +53,14 @@ class ConvTranspose2d(nn.ConvTranspose2d):
 _REPLACEMENTS: dict[type, type] = {nn.Conv2d: Conv2d, nn.ConvTranspose2d: ConvTranspose2d}
 
 
+def _inherits(cls: type, base: type, *methods: str) -> bool:
+    return issubclass(cls, base) and all(getattr(cls, m) is getattr(base, m) for m in methods)
+
+
 def _replacement(cls: type) -> type | None:
     """Our layer for a class that computes exactly as one of PyTorch's does."""
     for theirs, ours in _REPLACEMENTS.items():
-        methods = "forward", "_conv_forward"
-        if issubclass(cls, theirs) and all(getattr(cls, m) is getattr(theirs, m) for m in methods):
+        if _inherits(cls, theirs, "forward", "_conv_forward"):
             return ours
     return None
 
@@ -67,7 +71,7 @@ def _accelerated(cls: type) -> type:
     if cls in _REPLACEMENTS or (ours := _replacement(cls)) is None:
         return _REPLACEMENTS.get(cls, cls)
     members: dict[str, Any] = {"__module__": cls.__module__}
-    if cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__:
+    if _inherits(cls, object, "__reduce__", "__reduce_ex__"):
         # Pickle cannot find this class by its name.
         members["__reduce__"] = lambda self: (_blank, (cls,), self.__getstate__())
     if final := getattr(cls, "cls_to_become", None):  # A lazy layer changes class on first use.
@@ -88,7 +92,8 @@ def accelerate(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}")
     for layer in model.modules():
-        if _replacement(cls := type(layer)) is None:
+        cls: type = type(layer)
+        if _replacement(cls) is None:
             continue
         if parametrize.is_parametrized(layer):
             # Its class holds the properties, and removing them goes back to that class's base.

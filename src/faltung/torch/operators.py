@@ -16,11 +16,13 @@ _WINDOW = (
 )
 _NO_WINDOW_GRADIENTS = (None,) * len(native.Window._fields)
 
-_library = torch.library.Library("faltung", "DEF")
+_library: Any = torch.library.Library("faltung", "DEF")  # type: ignore[no-untyped-call]
 for _schema in (
     f"convolution(Tensor x, Tensor w, Tensor? bias, {_WINDOW}) -> Tensor",
-    f"convolution_backward(Tensor dy, Tensor x, Tensor w, bool[3] wanted, {_WINDOW})"
-    " -> (Tensor, Tensor, Tensor)",
+    (
+        f"convolution_backward(Tensor dy, Tensor x, Tensor w, bool[3] wanted, {_WINDOW})"
+        " -> (Tensor, Tensor, Tensor)"
+    ),
 ):
     _library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
 
