@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from faltung.conv.arrays import Array, Tensor
+from faltung.conv.arrays import Array, Tensor, as_array
 from faltung.conv.geometry import integer
 from faltung.conv.options import DEVICES, one_of
 from faltung.cpu import peak
 from faltung.feeds import Request, convert, describe, suggestion, weight_slot
-from faltung.formats import onnx
+from faltung.formats import caffe, onnx
+from faltung.gradients import Differentiator, Gradients
 from faltung.graph.cold import check_runnable
 from faltung.graph.constants import Constant
 from faltung.graph.model import Graph, Port
@@ -33,20 +35,35 @@ def load(
     threads: int | None = None,
     device: str = "cpu",
     algorithm: str = "auto",
+    weights: str | os.PathLike[str] | None = None,
+    phase: str | None = None,
+    seed: int | None = None,
+    input_shape: caffe.InputShape | None = None,
 ) -> Network:
-    """Read an ONNX model. Kernels are compiled, or fetched from the cache, on the first call.
+    """Read an ONNX or Caffe model. Kernels are compiled, or found in the cache, on the first call.
 
     Args:
         source: A path, a file's bytes or a `ModelProto`. The network keeps no reference to it.
         threads: By default, as many as the process may use.
         device: "cpu".
         algorithm: As in `conv2d`, for each convolution that it can serve.
+        weights: For a Caffe prototxt, as are the following: the path of its caffemodel.
+        phase: "train" or "test". By default the file's own, or else "test".
+        seed: Applies the file's fillers to the layers that `weights` does not cover.
+        input_shape: Replaces the first input's declared shape, or maps inputs to their shapes.
 
     Raises:
         OSError: The file cannot be opened.
         ModelError: It is damaged or inconsistent, or has nodes that cannot run.
     """
-    graph = onnx.load(source)
+    if isinstance(source, str | os.PathLike) and (weights is not None or caffe.recognises(source)):
+        phase = None if phase is None else one_of(phase, "phase", ("train", "test"))
+        seed = None if seed is None else integer(seed, "seed", least=0)
+        graph = caffe.load(source, weights, phase, seed, input_shape)
+    elif any(option is not None for option in (weights, phase, seed, input_shape)):
+        raise ValueError("weights, phase, seed and input_shape are for the path of a prototxt")
+    else:
+        graph = onnx.load(source)
     check_runnable(needed(graph, [port.name for port in graph.outputs]))
     return Network(graph, threads=threads, device=device, algorithm=algorithm)
 
@@ -71,6 +88,7 @@ class Network:
         self._graph = graph
         self._engine = Engine(graph, threads=self._threads, algorithm=self._algorithm)
         self._retired: Engine | None = None
+        self._differentiator: Differentiator | None = None
         self._rebinding = threading.Lock()
         self._input_names = tuple(port.name for port in graph.inputs)
         self._output_names = tuple(port.name for port in graph.outputs)
@@ -80,6 +98,11 @@ class Network:
     def graph(self) -> Graph:
         """The nodes and the present weights."""
         return self._graph
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The `threads`, `device` and `algorithm` that it was loaded with."""
+        return {"threads": self._threads, "device": self._device, "algorithm": self._algorithm}
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -111,6 +134,31 @@ class Network:
         names = self._wanted(outputs)
         return dict(zip(names, self._run(feeds, names), strict=True))
 
+    def gradients(
+        self,
+        feeds: Mapping[str, Tensor],
+        output_grads: Mapping[str, Tensor] | None = None,
+        wrt: Iterable[str] | str | None = None,
+        *,
+        seed: int | np.random.Generator | None = None,
+    ) -> Gradients:
+        """Run forward and backward on the CPU. The result is a dict by name, with a `loss`.
+
+        Args:
+            feeds: As in `run`.
+            output_grads: The gradients of some outputs or inner tensors. Without them, the pass
+                starts from the model's losses, or from its only output if that is one number.
+            wrt: Weights, inputs or inner tensors; by default all float weights and inputs.
+            seed: Draws the dropout masks, which are otherwise new in every call.
+
+        Raises:
+            ModelError: A node between `wrt` and the loss has no gradient rule.
+        """
+        graph = self._graph
+        if self._differentiator is None:
+            self._differentiator = Differentiator(graph, self._threads, self._algorithm)
+        return self._differentiator(graph, self._float_labels(feeds), output_grads, wrt, seed)
+
     def profile(
         self, *inputs: Tensor | Mapping[str, Tensor], outputs: Iterable[str] | str | None = None
     ) -> Profile:
@@ -128,14 +176,13 @@ class Network:
     def __repr__(self) -> str:
         graph = self._graph
         inputs, outputs = (", ".join(map(describe, ports)) for ports in (self.inputs, self.outputs))
-        count = sum(weight.value.size for weight in graph.weights.values())
+        count = sum(math.prod(weight.shape) for weight in graph.weights.values())
         return f"<Network ({inputs}) -> ({outputs}), {len(graph.nodes)} nodes, {count:,} weights>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         graph = self._graph
         arrays = {name: weight.value for name, weight in graph.weights.items()}
-        options = {"threads": self._threads, "device": self._device, "algorithm": self._algorithm}
-        return _restore, (dataclasses.replace(graph, weights={}), arrays, options)
+        return _restore, (dataclasses.replace(graph, weights={}), arrays, self.options)
 
     def _named(self, inputs: tuple[Any, ...]) -> dict[str, Any]:
         if len(inputs) != len(self._input_names):
@@ -150,6 +197,13 @@ class Network:
             return self._output_names
         return (outputs,) if isinstance(outputs, str) else tuple(outputs)
 
+    def _float_labels(self, feeds: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        if not self._graph.labels or not isinstance(feeds, Mapping):
+            return feeds
+        labels = {name: as_array(feeds[name], name) for name in self._graph.labels if name in feeds}
+        whole = {name: x.astype(np.float32) for name, x in labels.items() if x.dtype.kind in "biu"}
+        return {**feeds, **whole}
+
     def _check(self, feeds: Any, outputs: tuple[str, ...]) -> tuple[dict[str, Array], Request]:
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise TypeError(f"feeds must map names to arrays, not be a {type(feeds).__name__}")
@@ -158,7 +212,7 @@ class Network:
             if len(self._requests) >= _REQUESTS:
                 self._requests.clear()
             request = self._requests[key] = Request(self._graph, *key)
-        checked = dict(feeds)
+        checked = dict(self._float_labels(feeds))
         for name, slot in request.slots:
             checked[name] = slot(checked[name])
         return checked, request
@@ -202,6 +256,9 @@ class Weights(Mapping[str, Array]):
             raise KeyError(f"there is no weight named {name!r}{suggestion(name, self)}")
         self._network._rebind(name, value)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._network.graph.weights
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._network.graph.weights)
 
@@ -209,7 +266,7 @@ class Weights(Mapping[str, Array]):
         return len(self._network.graph.weights)
 
     def __repr__(self) -> str:
-        ports = (Port(name, array.dtype, array.shape) for name, array in self.items())
+        ports = (Port(name, w.dtype, w.shape) for name, w in self._network.graph.weights.items())
         return f"<Weights {', '.join(map(describe, ports))}>"
 
 

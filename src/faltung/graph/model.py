@@ -61,6 +61,8 @@ class Graph:
 
     `overridable` lists the weights that the file also declares as inputs. `containers` holds the
     ONNX type of each port that is not a tensor, and `opsets` the file's version of each domain.
+    `default_shapes` has the sizes that a file declares for inputs that also take others, `losses`
+    the weight of each tensor in the objective, and `labels` the float inputs that take integers.
     """
 
     nodes: tuple[Node, ...]
@@ -72,3 +74,6 @@ class Graph:
     overridable: tuple[Port, ...] = ()
     containers: Mapping[str, Any] = field(default_factory=dict)
     opsets: Mapping[str, int] = field(default_factory=dict)
+    default_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    losses: Mapping[str, float] = field(default_factory=dict)
+    labels: frozenset[str] = frozenset()
