@@ -161,23 +161,33 @@ class Alarm(NamedTuple):
     by_output: Pointer
 
 
-def _check(k: Builder, alarm: Alarm, before: Pointer, after: Pointer, count: Value) -> None:
-    """Raise the flag if some channel's energy collapsed in the transform, or is not finite.
-
-    That is the mark of an outlier which the weakest tap should not see. A channel is excused if
-    its energy was small beside the usual result, the geometric mean over the channels.
-    """
-    element, integer = before.element, Type("i", before.element.bits)
+def _usual(k: Builder, after: Pointer, count: Value) -> Value:
+    """About the geometric mean of the energies that are not zero."""
+    element, integer = after.element, Type("i", after.element.bits)
     logs, nonzero = k.counter(), k.counter()
     with k.loop(0, count) as i:
         logs.set(logs.get() + (after[i].bitcast(integer).to(INDEX) >> element.bits - 16))
         nonzero.set(nonzero.get() + k.where(after[i].ne(0.0), 1, 0))
     mean = logs.get() // k.maximum(nonzero.get(), 1) << element.bits - 16
-    usual, limit = mean.to(integer).bitcast(element), alarm.limit.to(element)
-    with k.loop(0, count) as i:
-        safe = (before[i] < k.maximum(after[i], usual) * limit) | before[i].eq(0.0)
-        with k.when(~safe):
-            alarm.flag.base.store(1.0)
+    return mean.to(integer).bitcast(element)
+
+
+def _check(k: Builder, alarm: Alarm, *sides: tuple[Pointer, Pointer, Value]) -> None:
+    """Raise the flag if some channel's energy collapsed in the transform, or is not finite.
+
+    That is the mark of an outlier which the weakest tap should not see. A channel is excused if
+    its energy was small beside the usual result. An outlier in one input channel swells that of
+    every output channel and the reverse, so the lesser side says what is usual.
+    """
+    element = alarm.by_input.element
+    totals = (_usual(k, after, count) * count.to(element) for _, after, count in sides)
+    total, limit = k.minimum(*totals), alarm.limit.to(element)
+    for before, after, count in sides:
+        usual = total / count.to(element)
+        with k.loop(0, count) as i:
+            safe = (before[i] < k.maximum(after[i], usual) * limit) | before[i].eq(0.0)
+            with k.when(~safe):
+                alarm.flag.base.store(1.0)
 
 
 def finish_tiles(
@@ -257,8 +267,8 @@ def finish_tiles(
                 (alarm.by_output + (n + 1) * room + first).load(lanes) for n in range(len(cells))
             ]
             (alarm.by_output + room + first).store(_weakest(k, by_tap, real))
-        _check(k, alarm, alarm.by_input, alarm.by_input + channels.size, channels.size)
-        _check(k, alarm, alarm.by_output, alarm.by_output + room, outputs)
+        by_input = alarm.by_input, alarm.by_input + channels.size, channels.size
+        _check(k, alarm, by_input, (alarm.by_output, alarm.by_output + room, outputs))
 
 
 def _weakest(k: Builder, energies: list[Value], real: list[Value]) -> Value:
