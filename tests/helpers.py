@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from faltung import reference
+from faltung import conv2d_grad_input, conv2d_grad_weight, reference
 from faltung.conv.geometry import Geometry
 from faltung.cpu import bands, machine
 
@@ -42,8 +42,8 @@ def _in_nchw(operation, workload, x, w, bias, residual=None, **epilogue):
 
 def expected(x, w, bias=None, *, stride=1, padding=0, dilation=1, groups=1, **epilogue):
     """What the NumPy reference gives for the arguments of `conv2d`."""
-    geometry = Geometry.parse(stride, padding, dilation, groups, "NCHW", "OIHW")
-    return _in_nchw(reference.conv2d, geometry.workload(x.shape, w.shape), x, w, bias, **epilogue)
+    workload = _workload(x, w, stride, padding, dilation, groups)
+    return _in_nchw(reference.conv2d, workload, x, w, bias, **epilogue)
 
 
 def expected_transposed(
@@ -53,6 +53,31 @@ def expected_transposed(
     geometry = Geometry.parse(stride, padding, dilation, groups, "NCHW", "OIHW")
     workload = geometry.transposed_workload(x.shape, w.shape, output_padding)
     return _in_nchw(reference.conv_transpose2d, workload, x, w, bias, **epilogue)
+
+
+def _workload(x, w, stride=1, padding=0, dilation=1, groups=1):
+    geometry = Geometry.parse(stride, padding, dilation, groups, "NCHW", "OIHW")
+    return geometry.workload(x.shape, w.shape)
+
+
+def gradient_arrays(x_shape, outputs, kernel=3, make=small_integers, **options):
+    """x, w and dy for a layer with a square kernel."""
+    x, w = make(*x_shape), make(outputs, x_shape[1] // options.get("groups", 1), kernel, kernel)
+    return x, w, make(len(x), outputs, *_workload(x, w, **options).output_shape[1:3], seed=1)
+
+
+def gradients(x, w, dy, **options):
+    return conv2d_grad_input(dy, w, x.shape, **options), conv2d_grad_weight(
+        x, dy, w.shape, **options
+    )
+
+
+def expected_gradients(x, w, dy, of="xw", **options):
+    """What the NumPy reference gives for the gradients of x, of w, or of both."""
+    workload = _workload(x, w, **options)
+    x, w, dy = (a.transpose(0, 2, 3, 1) for a in (x, w, dy))
+    rules = {"x": (reference.conv_transpose2d, dy, w), "w": (reference.conv2d_grad_weight, x, dy)}
+    return [rule(workload, a, b).transpose(0, 3, 1, 2) for rule, a, b in map(rules.get, of)]
 
 
 def assert_close(actual, wanted, bound=None):

@@ -12,7 +12,7 @@ from network_helpers import make
 
 import faltung as fl
 from faltung.cpu import executor
-from faltung.cpu.convolution import Convolution, describe_cpu, layer_epilogue
+from faltung.cpu.convolution import Convolution, WeightGradient, describe_cpu, layer_epilogue
 from faltung.cpu.jit import compiler
 from faltung.cpu.jit.builder import Builder
 from faltung.cpu.jit.target import ISAS, SYSTEMS, cross
@@ -45,11 +45,16 @@ NETWORK = """network (float[2, 19, 12, 12] x) => (float[2, 19, 6, 6] y) {
     g = Erf(e)
     y = Mul(f, g)
 }"""
-FAMILIES = [*LAYERS, "network"]
+GRADIENTS = {
+    "gradient": ("8x40x28x28,k70,3x3,p1", "winograd4"),  # with the direct one as its fallback
+    "depthwise gradient": ("8x67x28x28,3x3,p1,g67", "direct"),
+}
+FAMILIES = [*LAYERS, *GRADIENTS, "network"]
 KERNELS = {
     *("pool", "resample", "matmul", "reduce", "elementwise"),
     *("copy", "copy_with_border", "gather_patches", "list_lines", "pack_direct", "pack_winograd"),
     *("direct", "depthwise", "survey", "winograd", "repair"),
+    *("direct_gradient", "depthwise_gradient", "transform_tiles", "multiply_tiles", "finish_tiles"),
 }
 STACK_VECTOR = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\b[qds]\d+, \[sp")
 PRODUCT = re.compile(r"\b(vfmadd\w+ps|mulps|fmla)\b")
@@ -77,10 +82,23 @@ def network_functions(target):
     return list(dict.fromkeys(Program(steps, target).functions.values()))
 
 
+def gradient_program(text, algorithm, target, order="NHWC"):
+    """The weight gradient of a layer, and its steps."""
+    workload = parse_workload(text)
+    kernels = WeightGradient(workload, FLOAT, target, algorithm)
+    x, dy = dense(0, workload.input_shape, order), dense(1, workload.output_shape, order)
+    workspace, dw = View.flat(kernels.workspace_bytes, FLOAT, 2), dense(3, workload.weight_shape)
+    return kernels, Program(kernels.steps(x, dy, workspace, dw, 2), target)
+
+
 def functions(layer, target):
     """The native functions that pack and run one of the layers, or that run the small network."""
     if layer == "network":
         return network_functions(target)
+    if layer in GRADIENTS:
+        return list(
+            dict.fromkeys(gradient_program(*GRADIENTS[layer], target)[1].functions.values())
+        )
     text, algorithm, order = LAYERS[layer]
     workload = parse_workload(text)
     cpu = dataclasses.replace(describe_cpu(target), l1_bytes=32 << 10, l2_bytes=1 << 20)
@@ -252,3 +270,56 @@ def test_an_item_with_fewer_groups_than_others_reads_only_its_own_planes():
             check((1, 4, 3, 3), (outputs, 2, 9, 9), "direct", count, padding=4, groups=2)
     """
     run_script(FENCED_SCRATCH + loop)
+
+
+@needs_guard_pages
+@pytest.mark.parametrize(
+    ("algorithm", "inputs", "outputs", "kernel", "options"),
+    [
+        ("direct", 19, 70, 3, {"stride": 3, "dilation": 2}),
+        ("direct", 3, 70, 3, {"stride": 2}),
+        ("direct", 19, 64, 1, {}),
+        ("direct", 32, 19, 1, {"stride": 2}),
+        ("direct", 19, 38, 3, {"groups": 19}),
+        ("winograd6", 19, 70, 3, {}),
+        ("winograd4", 10, 140, 5, {"groups": 2, "stride": 2, "dilation": 3}),
+    ],
+)
+def test_gradients_stay_inside_arrays_scratch_and_workspace(
+    algorithm, inputs, outputs, kernel, options
+):
+    loop = f"""
+    from faltung.conv import one_shot
+
+    one_shot.workspace = lambda size: beside_guard_page(np.full(size, 255, np.uint8), side)
+    rng, options = np.random.default_rng(0), {options}
+    span = ({kernel} - 1) * options.get("dilation", 1) + 1
+    for number in range(24):
+        side, order = ("end", "start")[number % 3 == 0], ("NCHW", "NHWC")[number % 2]
+        options["padding"] = rng.choice([0, 0, 0, 1, 2, 9], (2, 2)).tolist()
+        sizes = [max(span - sum(p), 2) + int(rng.integers(30)) for p in options["padding"]]
+        arrays = gradient_arrays((1 + number % 5, {inputs}, *sizes), {outputs}, {kernel}, **options)
+        print(number, sizes, options, flush=True)
+        wanted, axes = expected_gradients(*arrays, **options), ["NCHW".index(c) for c in order]
+        x, w, dy, dx, dw = (
+            beside_guard_page(a.transpose(axes), side).transpose(np.argsort(axes))
+            for a in (*arrays, *arrays[:2])
+        )
+        how = dict(options, algorithm={algorithm!r}, threads=int(rng.choice([1, 3, 7])))
+        assert_right(fl.conv2d_grad_input(dy, w, x.shape, out=dx, **how), wanted[0], {algorithm!r})
+        assert_right(fl.conv2d_grad_weight(x, dy, w.shape, out=dw, **how), wanted[1], {algorithm!r})
+    """
+    run_script(FENCED_SCRATCH + loop)
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    "layer",
+    ["k64,3x3,p1", "k256,1x1", "k128,3x3,s2,p1", "3x3,p1,g64", "k64,3x3,d24", "k64,7x7,s4,p3"],
+)
+def test_the_weight_gradient_needs_bounded_memory(layer, order):
+    """Each input takes at least 400 MB."""
+    for shape in "512x64x56x56", "1x64x2048x2048", "1x64x50x50000", "1x64x50000x50":
+        kernels, program = gradient_program(f"{shape},{layer}", "auto", cross("avx2"), order)
+        assert program.scratch_bytes < 20 << 20, shape
+        assert kernels.workspace_bytes < 20 << 20, shape

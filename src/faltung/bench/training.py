@@ -94,7 +94,7 @@ class TrainingStep:
                 loss = torch.nn.functional.cross_entropy(y, torch.arange(len(y)) % y.shape[1])
             else:
                 loss = (y - 1).square().mean()
-            loss.backward()
+            torch.autograd.backward(loss)
             optimizer.step()
             if not self.smooth:
                 return [loss.detach().numpy()]
