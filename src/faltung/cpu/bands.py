@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from faltung.cpu import machine, windows
 from faltung.cpu.convolution import Convolution
@@ -24,12 +26,13 @@ _LEAST_ROWS = 4
 
 
 class ConvLayer(NamedTuple):
-    """A convolution with its weights and epilogue."""
+    """A convolution with its weights, its epilogue and its output's type."""
 
     convolution: Convolution
     w: View
     packed: View
     epilogue: Epilogue[View]
+    dtype: np.dtype[Any]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,11 +50,12 @@ class ConvLayer(NamedTuple):
 
 
 class PoolLayer(NamedTuple):
-    """A pooling with its output's shape and its epilogue."""
+    """A pooling with its output's shape, its epilogue and its output's type."""
 
     pool: Pool
     shape: tuple[int, ...]
     epilogue: Epilogue[View]
+    dtype: np.dtype[Any]
 
     @property
     def axes(self) -> tuple[Axis, Axis]:
@@ -88,7 +92,7 @@ def by_bands(layers: Sequence[ConvLayer | PoolLayer], x: View, y: View, threads:
     images, rows, columns, _ = shape = y.shape
     # The widest of the tensors in between, in pixels of the result.
     widest = max(math.prod(layer.shape[1:]) for layer in layers[:-1]) // (rows * columns)
-    capacity = _band_pixels(max(widest, 1), y.dtype.itemsize)
+    capacity = _band_pixels(max(widest, 1), layers[0].dtype.itemsize)
     column_parts = ceil_div(columns * min(rows, _LEAST_ROWS), capacity)
     row_parts = ceil_div(rows * ceil_div(columns, column_parts), capacity)
     row_parts = round_up(row_parts, threads // math.gcd(threads, images * column_parts))
@@ -97,7 +101,7 @@ def by_bands(layers: Sequence[ConvLayer | PoolLayer], x: View, y: View, threads:
         boxes.append(boxes[-1].windows(*layer.axes)._replace(channels=[(0, previous.shape[3])]))
     stages = []
     for layer, regions in zip(layers, reversed(boxes), strict=True):
-        result = y if regions is boxes[0] else View.private(regions, layer.shape, y.dtype)
+        result = y if regions is boxes[0] else View.private(regions, layer.shape, layer.dtype)
         stages += layer.stages(regions, x, result)
         x = result
     return Step(stages)
@@ -147,5 +151,5 @@ def item_by_item(
     boxes = Regions(
         regions.images, scaled(regions.rows, height), scaled(regions.columns, width), channels
     )
-    between = between or View.private(regions, first.shape, y.dtype)
+    between = between or View.private(regions, first.shape, first.dtype)
     return Step([*first.stages(regions, x, between), *second.stages(boxes, between, y)])

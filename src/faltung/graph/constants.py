@@ -15,16 +15,27 @@ Array = NDArray[Any]
 class Constant:
     """An array whose shape and type are known before its values are needed.
 
-    `prepared` is for back ends to keep their packed forms of it in.
+    `prepared` is for back ends to keep their packed forms of it in. `origin` holds the function
+    and the inputs of one that was derived.
     """
 
-    __slots__ = ("__weakref__", "_compute", "_derived", "_value", "dtype", "prepared", "shape")
+    __slots__ = (
+        "__weakref__",
+        "_compute",
+        "_derived",
+        "_value",
+        "dtype",
+        "origin",
+        "prepared",
+        "shape",
+    )
 
     def __init__(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], compute: Callable[[], Array]
     ) -> None:
         self.shape, self.dtype, self._compute = shape, dtype, compute
         self.prepared: dict[Hashable, Any] = {}
+        self.origin: tuple[Hashable, tuple[Constant, ...]] | None = None
         self._value: Array | None = None
         self._derived: weakref.WeakValueDictionary[Hashable, Constant] | None = None
 
@@ -60,5 +71,6 @@ class Constant:
         key = function, others
         if (found := self._derived.get(key)) is None:
             found = Constant(shape, dtype, lambda: function(self.value, *(c.value for c in others)))
+            found.origin = function, (self, *others)
             self._derived[key] = found
         return found

@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from faltung.graph.constants import Array, Constant
-from faltung.graph.primitives import Conv, Elementwise, Pad, broadcast
+from faltung.graph.primitives import Conv, Elementwise, Exact, Pad, broadcast
+from faltung.graph.quantized import on_integers
 from faltung.graph.trace import Call, Tensor
 from faltung.workload import Axis
 
@@ -49,6 +50,8 @@ def _as_affine(call: Call) -> tuple[Tensor, _Affine] | None:
     """A call as a scale and a shift of one tensor, if that is what it is."""
     if not isinstance(call.primitive, Elementwise) or len(call.inputs) < 2:
         return None
+    if isinstance(call.primitive, Exact):
+        return None
     function, (x, other, *rest) = call.primitive.function, call.inputs
     if function in ("add", "multiply") and x.constant is not None:
         x, other = other, x
@@ -77,7 +80,10 @@ def _with_padding(call: Call, pad: Call) -> Call | None:
     if not (isinstance(call.primitive, Conv) and isinstance(pad.primitive, Pad)):
         return None
     (x, value), widths, workload = pad.inputs, pad.primitive.widths, call.primitive.workload
-    if value.constant is None or value.constant.value != 0 or any(map(any, widths[:2])):
+    zero = call.inputs[2].constant if call.inputs[2:] else Constant.of(np.zeros(()))
+    if not (value.constant and zero) or value.constant.value != zero.value:
+        return None
+    if any(map(any, widths[:2])):
         return None
 
     def widened(axis: Axis, before: int, after: int) -> Axis:
@@ -85,12 +91,15 @@ def _with_padding(call: Call, pad: Call) -> Call | None:
         return axis._replace(size=size, before=axis.before + before, after=axis.after + after)
 
     height, width = widened(workload.height, *widths[2]), widened(workload.width, *widths[3])
-    conv = Conv(dataclasses.replace(workload, height=height, width=width))
-    return Call(conv, (x, call.inputs[1]), call.output, call.node)
+    conv = type(call.primitive)(dataclasses.replace(workload, height=height, width=width))
+    return Call(conv, (x, *call.inputs[1:]), call.output, call.node)
 
 
 def simplify(calls: Sequence[Call], outputs: Collection[Tensor]) -> list[Call]:
-    """Merge runs of scales and shifts into one, and fold zero padding into convolutions."""
+    """Run quantized calls on integers, merge runs of scales and shifts into one, and fold zero
+    padding into convolutions.
+    """
+    calls = prune(on_integers(calls, outputs), outputs)
     uses = Counter([tensor for call in calls for tensor in call.inputs])
     uses.update(outputs)
     affine: dict[Tensor, tuple[Tensor, _Affine]] = {}
@@ -105,7 +114,7 @@ def simplify(calls: Sequence[Call], outputs: Collection[Tensor]) -> list[Call]:
             primitive = _AFFINE_CALLS[terms[0] is not None, terms[1] is not None]
             inputs = x, *[Tensor.of(term) for term in terms if term is not None]
             result = Call(primitive, inputs, call.output, call.node)
-        elif call.inputs[0] in made:
+        elif call.inputs and call.inputs[0] in made:
             result = _with_padding(call, made[call.inputs[0]])
         made[call.output] = result or call
     return prune(list(made.values()), outputs)

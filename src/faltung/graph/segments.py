@@ -56,6 +56,26 @@ def needed(graph: Graph, outputs: Iterable[str], given: Collection[str] = ()) ->
     return tuple(reversed(nodes))
 
 
+def dequantizing_late(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """The nodes with each DequantizeLinear just before its first reader.
+
+    Files list those of the weights first, where a segment's end would part them from their layers.
+    """
+    waiting = {name: n for n in nodes if n.op == "DequantizeLinear" for name in n.outputs}
+    ordered: list[Node] = []
+
+    def place(node: Node) -> None:
+        for name in _reads(node):
+            if name in waiting:
+                place(waiting.pop(name))
+        ordered.append(node)
+
+    for node in nodes:
+        if node.op != "DequantizeLinear":
+            place(node)
+    return (*ordered, *waiting.values())
+
+
 def parameters(nodes: Iterable[Node], weights: Collection[str]) -> frozenset[str]:
     """The tensors whose values some rule reads, and those computed from shapes and weights alone.
 
@@ -78,11 +98,18 @@ def trace_segment(
     start: int,
     live: Mapping[str, Tensor],
     outputs: Collection[str],
+    watched: Collection[str] = (),
 ) -> Segment:
     """Trace from `nodes[start]` to the end, through the first cold node, or up to the first node
     with a parameter that is not constant.
+
+    Each `watched` name gets a tensor of its own that is not constant.
     """
-    t, tensors = Trace(), _Tensors(graph.weights, live)
+    t, tensors, watched = Trace(), _Tensors(graph.weights, live), frozenset(watched)
+    for name in watched.intersection(live):
+        if live[name].constant is not None and start:
+            t.node = nodes[start - 1]
+            tensors[name] = t.distinct(live[name])
 
     def until(index: int, cold_node: Node | None = None) -> Segment:
         names = [name for n in nodes[index:] for name in _reads(n) if name not in graph.weights]
@@ -110,6 +137,8 @@ def trace_segment(
             return until(index, node)
         tensors.update(zip(node.outputs, results, strict=False))
         tensors.pop("", None)
+        for name in watched.intersection(node.outputs):
+            tensors[name] = t.distinct(tensors[name])
     return until(len(nodes))
 
 
@@ -160,7 +189,8 @@ def _fold(node: Node, inputs: Mapping[str, Tensor]) -> Sequence[Tensor] | None:
         check(max((math.prod(x.shape) for x in given), default=0))
         constants = {name: x.constant for name, x in inputs.items() if x.constant}
         arrays = {name: constant.value for name, constant in constants.items()}
-        check(cold.predicted_elements(node, arrays))
+        for result in cold.predicted(node, inputs).values():
+            check(math.prod(result.shape))
         results = cold.evaluate(node, arrays)
         if not all(isinstance(result, np.ndarray) for result in results):
             return None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,12 +13,23 @@ import numpy as np
 
 from faltung.graph.constants import Constant
 from faltung.graph.model import ModelError, Node
-from faltung.graph.primitives import Elementwise, Foldable, Primitive, Reshape, Shape
+from faltung.graph.primitives import (
+    Convert,
+    Elementwise,
+    Foldable,
+    Primitive,
+    Reshape,
+    Shape,
+    Supplied,
+    only_selects,
+)
 from faltung.workload import ShapeError
 
 T = TypeVar("T")
 
-NATIVE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
+FLOAT32, INT32 = np.dtype(np.float32), np.dtype(np.int32)
+NATIVE_TYPES = (FLOAT32, np.dtype(np.float64))
+BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
 
 
 class NotNativeError(Exception):
@@ -39,7 +51,7 @@ class Tensor:
 
     def cast(self, dtype: np.dtype[Any]) -> Tensor:
         """In another type, where float16 means float32. Only plain constants can change type."""
-        dtype = _widened(dtype)
+        dtype = widened_type(dtype)
         if dtype == self.dtype:
             return self
         if self.constant is None or not all(map(_is_plain, (self.dtype, dtype))):
@@ -47,7 +59,8 @@ class Tensor:
         return Tensor.of(self.constant.derive(_converter(dtype), shape=self.shape, dtype=dtype))
 
 
-def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def widened_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type that is computed in: float32 for float16."""
     return NATIVE_TYPES[0] if dtype.char == "e" else dtype
 
 
@@ -97,13 +110,14 @@ class Call:
     inputs: tuple[Tensor, ...]
     output: Tensor
     node: Node
+    differentiable: bool = True
 
 
 @functools.lru_cache(1024)
 def _scalar(text: str, dtype: np.dtype[Any]) -> Constant:
     with np.errstate(over="ignore"):
         number = float(text) if dtype.kind == "f" else int(text)
-        return Constant.of(np.array(number, _widened(dtype)))
+        return Constant.of(np.array(number, widened_type(dtype)))
 
 
 _elementwise = functools.cache(Elementwise)
@@ -116,15 +130,20 @@ class Trace:
         self.calls: list[Call] = []
         self.node: Node  # the node whose rule is running
 
-    def apply(self, primitive: Primitive, *inputs: Tensor) -> Tensor:
-        """The result of a primitive, whose inputs all have its type."""
-        shape, dtype = primitive.shape(*[x.shape for x in inputs]), common_type(inputs)
+    def apply(
+        self, primitive: Primitive, *inputs: Tensor, dtype: np.dtype[Any] | None = None
+    ) -> Tensor:
+        """The result of a primitive, whose inputs all have its type unless `dtype` gives that."""
+        shape, native = primitive.shape(*[x.shape for x in inputs]), dtype is not None
+        if dtype is None:
+            dtype = common_type(inputs)
+            native = dtype in NATIVE_TYPES or (dtype in BYTES and only_selects(primitive))
         check_size(shape)
         constants = [x.constant for x in inputs if x.constant is not None]
         if len(constants) == len(inputs) and isinstance(primitive, Foldable):
             first, *others = constants
             return Tensor.of(first.derive(primitive, *others, shape=shape, dtype=dtype))
-        if dtype not in NATIVE_TYPES:
+        if not native:
             raise NotNativeError
         for x in inputs:
             # The only empty tensors that back ends see are empty batches that give empty batches.
@@ -136,9 +155,40 @@ class Trace:
         self.calls.append(Call(primitive, inputs, output, self.node))
         return output
 
+    def supply(self, primitive: Supplied, dtype: np.dtype[Any], *inputs: Tensor) -> Tensor:
+        """A tensor that NumPy makes before each run. No gradient flows through it."""
+        output = Tensor(primitive.to, dtype)
+        self.calls.append(Call(primitive, inputs, output, self.node, differentiable=False))
+        return output
+
+    def distinct(self, x: Tensor) -> Tensor:
+        """The values of `x` as a new tensor that is never folded, and so has its own gradient."""
+        if x.dtype not in NATIVE_TYPES:
+            return x
+        self.calls.append(Call(Reshape(x.shape), (x,), y := Tensor(x.shape, x.dtype), self.node))
+        return y
+
+    @contextmanager
+    def without_gradient(self) -> Iterator[None]:
+        """Calls in this block count as constants in a backward pass."""
+        first = len(self.calls)
+        yield
+        for call in self.calls[first:]:
+            call.differentiable = False
+
     def scalar(self, number: float, dtype: np.dtype[Any]) -> Tensor:
         """A number as a tensor. Equal numbers share their constant, and so what derives from it."""
         return Tensor.of(_scalar(repr(float(number) if dtype.kind == "f" else int(number)), dtype))
+
+    def convert(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+        """`x` in a type that holds its values, which may be its own."""
+        return x if dtype == x.dtype else self.apply(Convert(dtype), x, dtype=dtype)
+
+    def cast(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+        """As `Tensor.cast`, but kernels also read bytes and int32 as float32."""
+        if x.constant is None and x.dtype in (*BYTES, INT32) and dtype == FLOAT32:
+            return self.convert(x, dtype)
+        return x.cast(dtype)
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         """`x` in a shape, which may be its own."""

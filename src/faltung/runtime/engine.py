@@ -19,13 +19,18 @@ from faltung.cpu.views import View, dense_strides
 from faltung.graph import cold, fusion, passes, segments
 from faltung.graph.constants import Array, Constant
 from faltung.graph.model import Graph, Node
+from faltung.graph.primitives import Supplied
 from faltung.graph.trace import Call, Tensor
 from faltung.runtime.lowering import Lowering, Options, Piece
+from faltung.runtime.supplies import Supplies
 
 # Plans are kept for this many input sizes, and for this many choices of inputs and outputs.
 _KEPT_PLANS = 32
 _KEPT_ROUTES = 16
 _PROFILE_RUNS = 5
+
+# `segments.trace_segment`, or something that adds to its calls.
+Tracer = Callable[..., segments.Segment]
 
 
 class Timing(NamedTuple):
@@ -59,6 +64,7 @@ class _Segment:
         nodes: tuple[Node, ...],
         outputs: tuple[str, ...],
         options: Options,
+        tracer: Tracer,
         start: int,
         feeds: tuple[_Feed, ...],
     ) -> None:
@@ -68,16 +74,23 @@ class _Segment:
             else Tensor.of(Constant.of(np.frombuffer(feed.values, feed.dtype).reshape(feed.shape)))
             for feed in feeds
         }
-        traced = segments.trace_segment(graph, nodes, start, dict(given), outputs)
+        traced = tracer(graph, nodes, start, dict(given), outputs)
         self.stop, self.cold, self.is_last = traced.stop, traced.cold, traced.stop == len(nodes)
         names = {tensor: name for name, tensor in given.items()}
+        calls = passes.prune(traced.calls, traced.live.values())
+        self._supplies = Supplies(calls, names)
+        for tensor in self._supplies.tensors:
+            given[names[tensor]], size = tensor, tensor.dtype.itemsize
+            strides = tuple([size * step for step in dense_strides(tensor.shape)])
+            feeds += (_Feed(names[tensor], tensor.shape, tensor.dtype, strides, None),)
+        calls = [call for call in calls if not isinstance(call.primitive, Supplied)]
         self._passed = {n: names[t] for n, t in traced.live.items() if t in names}
         left = {n: t for n, t in traced.live.items() if n not in self._passed}
         self._constants = {n: t.constant for n, t in left.items() if t.constant is not None}
         self._made = {n: t for n, t in left.items() if t.constant is None}
 
         results = list(self._made.values())
-        calls = passes.simplify(passes.prune(traced.calls, results), results)
+        calls = passes.simplify(calls, results)
         read = {tensor for call in calls for tensor in call.inputs}
         taken = [feed for feed in feeds if feed.values is None and given[feed.name] in read]
         self._taken = [feed.name for feed in taken]
@@ -100,9 +113,14 @@ class _Segment:
         return Plan(steps, self._options.threads, self._options.target)
 
     def run(
-        self, values: Mapping[str, Array], arena: int, timings: list[Timing] | None
+        self,
+        values: Mapping[str, Array],
+        arena: int,
+        timings: list[Timing] | None,
+        random: np.random.Generator | None = None,
     ) -> dict[str, Array]:
         """The tensors that are still needed afterwards."""
+        values = self._supplies.added_to(values, random)
         results = {name: memory.empty(t.shape, t.dtype) for name, t in self._made.items()}
         arrays = [*[values[name] for name in self._taken], *results.values()]
         if timings is not None:
@@ -161,14 +179,19 @@ class _Route:
     """The nodes between some given tensors and some outputs, with their recent plans."""
 
     def __init__(
-        self, graph: Graph, options: Options, given: tuple[str, ...], outputs: tuple[str, ...]
+        self,
+        graph: Graph,
+        options: Options,
+        tracer: Tracer,
+        given: tuple[str, ...],
+        outputs: tuple[str, ...],
     ) -> None:
         weights = {name: value for name, value in graph.weights.items() if name not in given}
         self.graph = graph = dataclasses.replace(graph, weights=weights)
-        nodes = segments.needed(graph, outputs, given)
+        nodes = segments.dequantizing_late(segments.needed(graph, outputs, given))
         self.parameters = segments.parameters(nodes, weights)
         # These caches take no lock, which a fork could leave held.
-        plan = functools.partial(_Segment, graph, nodes, outputs, options)
+        plan = functools.partial(_Segment, graph, nodes, outputs, options, tracer)
         self.segments: defaultdict[int, Callable[[int, tuple[_Feed, ...]], _Segment]] = defaultdict(
             lambda: functools.lru_cache(_KEPT_PLANS)(plan)
         )
@@ -184,15 +207,31 @@ class _Route:
 class Engine:
     """Runs one graph, for any inputs and outputs and from any number of threads."""
 
-    def __init__(self, graph: Graph, threads: int | None = None, algorithm: str = "auto") -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        threads: int | None = None,
+        algorithm: str = "auto",
+        tracer: Tracer = segments.trace_segment,
+    ) -> None:
         options = Options(host(), machine.thread_count(threads), algorithm)
         self.threads = options.threads
-        self._route = functools.lru_cache(_KEPT_ROUTES)(functools.partial(_Route, graph, options))
+        self._route = functools.lru_cache(_KEPT_ROUTES)(
+            functools.partial(_Route, graph, options, tracer)
+        )
         self._arenas: list[tuple[Array, int]] = []
 
-    def run(self, feeds: Mapping[str, Array], outputs: tuple[str, ...]) -> list[Array]:
-        """New C-contiguous arrays of the named tensors. A feed may stand in for any tensor."""
-        return self._run(feeds, outputs, None)
+    def run(
+        self,
+        feeds: Mapping[str, Array],
+        outputs: tuple[str, ...],
+        random: np.random.Generator | None = None,
+    ) -> list[Array]:
+        """New C-contiguous arrays of the named tensors. A feed may stand in for any tensor.
+
+        Dropout masks are drawn from `random`, by default a fresh generator.
+        """
+        return self._run(feeds, outputs, None, random)
 
     def profile(self, feeds: Mapping[str, Array], outputs: tuple[str, ...]) -> list[Timing]:
         """The median times of a few runs, in order."""
@@ -202,7 +241,11 @@ class Engine:
         return timings
 
     def _run(
-        self, feeds: Mapping[str, Array], outputs: tuple[str, ...], timings: list[Timing] | None
+        self,
+        feeds: Mapping[str, Array],
+        outputs: tuple[str, ...],
+        timings: list[Timing] | None,
+        random: np.random.Generator | None = None,
     ) -> list[Array]:
         route, position = self._route(tuple(feeds), outputs), 0
         values = {name: _computable(array) for name, array in feeds.items()}
@@ -217,7 +260,7 @@ class Engine:
                 if segment.arena_bytes > arena.nbytes:
                     arena = memory.pages(segment.arena_bytes)
                     address = memory.address(arena)
-                values, position = segment.run(values, address, timings), segment.stop
+                values, position = segment.run(values, address, timings, random), segment.stop
                 if segment.cold is not None:
                     values |= _run_cold(route.graph, segment.cold, values, timings)
                 elif segment.is_last:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from faltung.cpu import bands, memory, pointwise, windows
-from faltung.cpu.convolution import Convolution, TransposedConvolution
+from faltung.cpu.convolution import Convolution, TransposedConvolution, WeightGradient
 from faltung.cpu.jit.target import Target
 from faltung.cpu.kernels.epilogue import Epilogue, Operand
 from faltung.cpu.matmul import matmul
@@ -22,11 +22,12 @@ from faltung.runtime import placement
 from faltung.runtime.arena import assign_offsets
 from faltung.runtime.chains import Chain, find_chains
 from faltung.runtime.placement import CHANNELS_LAST, allocate, allocate_image
+from faltung.runtime.quantized import IntegerLayer, IntegerTransposed
 from faltung.schedule import UnservedError
 from faltung.workload import Axis, Workload
 
 Kernels = Convolution | TransposedConvolution
-Kind = TypeVar("Kind", Convolution, TransposedConvolution)
+Kind = TypeVar("Kind", Convolution, TransposedConvolution, WeightGradient)
 
 
 class Options(NamedTuple):
@@ -68,8 +69,9 @@ class Lowering:
         self._lifetimes: dict[Buffer, tuple[int, int, int]] = {}
         self._steps: list[Step] = []
         self._algorithms: list[str] = []
+        self._integers: dict[Kernels, IntegerLayer] = {}
         self._convolutions = {
-            unit: self._scheduled(Convolution, unit.primitive.workload, unit.output)
+            unit: self._forward(unit, unit.primitive.workload, options.algorithm)
             for unit in units
             if isinstance(unit.primitive, primitives.Conv)
         }
@@ -131,15 +133,32 @@ class Lowering:
 
     # Convolutions
 
-    def _scheduled(self, kind: type[Kind], workload: Workload, x: Tensor) -> Kind:
+    def _scheduled(self, kind: type[Kind], workload: Workload, unit: Unit, algorithm: str) -> Kind:
         try:
-            return kind(workload, x.dtype, self._options.target, self._options.algorithm)
+            return kind(workload, unit.inputs[0].dtype, self._options.target, algorithm)
         except UnservedError:
-            return kind(workload, x.dtype, self._options.target, "auto")
+            return kind(workload, unit.inputs[0].dtype, self._options.target, "auto")
+
+    def _forward(self, unit: Unit, workload: Workload, algorithm: str) -> Convolution:
+        if not isinstance(unit.primitive, primitives.INTEGER_PRODUCTS):
+            return self._scheduled(Convolution, workload, unit, algorithm)
+        layer = IntegerLayer(unit, workload, self._options.target, algorithm)
+        self._integers[layer.kernels] = layer
+        return layer.kernels
+
+    def _bound(
+        self, unit: Unit, kernels: Kernels, w: View, epilogue: Epilogue[View]
+    ) -> tuple[View, Epilogue[View]]:
+        """The packed weights and the complete epilogue of a product."""
+        self._algorithms.append(str(kernels))
+        if isinstance(kernels, IntegerTransposed):
+            return w, epilogue
+        if layer := self._integers.get(kernels):
+            return layer.packed(self._threads), layer.epilogue(epilogue, self._view(unit.inputs[2]))
+        return self._packed(kernels, unit.inputs[1], w), epilogue
 
     def _packed(self, kernels: Kernels, weights: Tensor, w: View) -> View:
         """Packed weights: made once for a constant, and otherwise on every run."""
-        self._algorithms.append(str(kernels))
         shape = 1, 1, 1, kernels.packed_bytes // w.dtype.itemsize
         if weights.constant is None:
             packed = self._used(allocate(shape, w.dtype))
@@ -154,17 +173,29 @@ class Lowering:
         return known
 
     def _convolve(self, unit: Unit, kernels: Kernels) -> None:
-        x, w = (_nhwc(self._view(tensor)) for tensor in unit.inputs)
-        packed, y = self._packed(kernels, unit.inputs[1], w), _nhwc(self._result(unit))
-        self._steps += kernels.steps(x, w, packed, y, self._epilogue(unit), self._threads)
+        x, w = (_nhwc(self._view(tensor)) for tensor in unit.inputs[:2])
+        packed, epilogue = self._bound(unit, kernels, w, self._epilogue(unit))
+        y = _nhwc(self._result(unit))
+        self._steps += kernels.steps(x, w, packed, y, epilogue, self._threads)
+
+    def _weight_gradient(self, unit: Unit, kernels: WeightGradient, x: View, dy: View) -> None:
+        self._algorithms.append(str(kernels))
+        workspace = allocate((1, 1, 1, kernels.workspace_bytes // x.dtype.itemsize), x.dtype)
+        dw = _nhwc(self._result(unit))
+        self._steps += kernels.steps(_nhwc(x), _nhwc(dy), self._used(workspace), dw, self._threads)
+
+    def _channels_last(self, image: View) -> View:
+        """An image in NHWC order, copied unless its channels are innermost."""
+        x = _nhwc(image)
+        return x if x.channels_last else self._copy(x, allocate(x.shape, x.dtype))
 
     def _layer(self, unit: Unit) -> bands.ConvLayer | bands.PoolLayer:
         if isinstance(pool := unit.primitive, primitives.Pool):
             shape = tuple([unit.output.shape[axis] for axis in CHANNELS_LAST])
-            return bands.PoolLayer(pool, shape, self._epilogue(unit))
+            return bands.PoolLayer(pool, shape, self._epilogue(unit), unit.output.dtype)
         convolution, w = self._convolutions[unit], _nhwc(self._view(unit.inputs[1]))
-        packed = self._packed(convolution, unit.inputs[1], w)
-        return bands.ConvLayer(convolution, w, packed, self._epilogue(unit))
+        packed, epilogue = self._bound(unit, convolution, w, self._epilogue(unit))
+        return bands.ConvLayer(convolution, w, packed, epilogue, unit.output.dtype)
 
     def _lower_chain(self, chain: Chain) -> None:
         first, *_, last = chain.units
@@ -188,18 +219,31 @@ class Lowering:
         match primitive := unit.primitive:
             case primitives.Conv():
                 self._convolve(unit, self._convolutions[unit])
+            case primitives.IntegerConvTranspose():
+                options = self._options.target, threads, self._options.algorithm
+                self._convolve(unit, IntegerTransposed(unit, inputs[2], *options))
             case primitives.ConvTranspose(workload):
-                self._convolve(unit, self._scheduled(TransposedConvolution, workload, unit.output))
+                algorithm = self._options.algorithm
+                self._convolve(
+                    unit, self._scheduled(TransposedConvolution, workload, unit, algorithm)
+                )
             case primitives.MatMul():
-                self._matmul(unit, *inputs)
+                self._matmul(unit, *inputs[:2])
             case primitives.Pool():
                 x, y = _nhwc(inputs[0]), _nhwc(self._result(unit))
                 self._steps += windows.pool(primitive, x, y, self._epilogue(unit), threads)
             case primitives.Resample():
-                x, y = _nhwc(inputs[0]), _nhwc(self._result(unit))
-                if not x.channels_last:
-                    x = self._copy(x, allocate(x.shape, x.dtype))
+                x, y = self._channels_last(inputs[0]), _nhwc(self._result(unit))
                 self._steps += windows.resample(primitive, x, y, self._epilogue(unit), threads)
+            case primitives.ConvWeightGradient(workload):
+                kernels = self._scheduled(WeightGradient, workload, unit.output)
+                self._weight_gradient(unit, kernels, *inputs)
+            case primitives.PoolWinners(pool):
+                x, y = _nhwc(inputs[0]), _nhwc(self._result(unit))
+                self._steps += windows.winners(pool, x, y, threads)
+            case primitives.Unpool(pool):
+                (dy, won), y = map(self._channels_last, inputs), _nhwc(self._result(unit))
+                self._steps += windows.unpool(pool, dy, won, y, self._epilogue(unit), threads)
             case primitives.Reduce(kind):
                 self._reduce(unit, kind)
             case None:
@@ -260,7 +304,7 @@ class Lowering:
 
     def _matmul(self, unit: Unit, a: View, b: View) -> None:
         shape = unit.output.shape
-        y = self._result(unit, allocate(shape, a.dtype))
+        y = self._result(unit, allocate(shape, unit.output.dtype))
         views = [a.broadcast((*shape[:-1], a.shape[-1])), y, *self._operands(unit, shape)]
         views.append(b.broadcast((*shape[:-2], *b.shape[-2:])))
         shared = math.prod(b.shape[:-2]) == 1
@@ -273,8 +317,8 @@ class Lowering:
                 continue
             images, rows, columns, depth = x.shape
             workload = Workload(images, depth, shape[-1], 1, Axis(rows), Axis(columns))
-            kernels = Convolution(workload, a.dtype, self._options.target, "direct")
+            kernels = self._forward(unit, workload, "direct")
             w = right._replace(shape=(1, 1, *b.shape[-2:]), strides=(0, 0, *b.strides[-2:]))
             w = w.transposed(3, 0, 1, 2)
-            packed = self._packed(kernels, unit.inputs[1], w)
+            packed, epilogue = self._bound(unit, kernels, w, epilogue)
             self._steps += kernels.steps(x, w, packed, result, epilogue, self._threads)

@@ -27,7 +27,7 @@ from faltung.workload import Workload
 _MOST_JOINED_PHASES = 4
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """The outputs of one phase down and one across, and where its packed weights start."""
 
     down: Phase
@@ -46,7 +46,7 @@ class TransposedConvolution:
         self, workload: Workload, dtype: np.dtype[Any], target: Target, algorithm: str
     ) -> None:
         self.workload = workload
-        self._parts: list[_Part] = []
+        self._parts: list[Part] = []
         self._phases = transpose(workload.height), transpose(workload.width)
         self.packed_bytes, refusals = 0, []
         reached = ([phase for phase in phases if phase.axis.kernel] for phases in self._phases)
@@ -54,13 +54,11 @@ class TransposedConvolution:
             channels = workload.out_channels, workload.in_channels
             forward = Workload(workload.batch, *channels, workload.groups, down.axis, across.axis)
             try:
-                convolution = Convolution(forward, dtype, target, algorithm)
+                convolution = self._forward(forward, (down, across), dtype, target, algorithm)
             except UnservedError as refusal:  # such as a phase of one tap among larger ones
                 refusals.append(refusal)
-                convolution = Convolution(forward, dtype, target, "direct")
-            self._parts.append(
-                _Part(down, across, convolution, self.packed_bytes // dtype.itemsize)
-            )
+                convolution = self._forward(forward, (down, across), dtype, target, "direct")
+            self._parts.append(Part(down, across, convolution, self.packed_bytes // dtype.itemsize))
             self.packed_bytes += round_up(convolution.packed_bytes, CACHE_LINE_BYTES)
         if refusals and len(refusals) == len(self._parts):
             raise refusals[0]
@@ -78,7 +76,18 @@ class TransposedConvolution:
     def __str__(self) -> str:
         return ", ".join(dict.fromkeys(str(part.convolution) for part in self._parts))
 
-    def _weights(self, part: _Part, w: View, packed: View) -> tuple[Weights, View]:
+    def _forward(
+        self,
+        workload: Workload,
+        _phases: tuple[Phase, Phase],
+        dtype: np.dtype[Any],
+        target: Target,
+        algorithm: str,
+    ) -> Convolution:
+        """The convolution of one phase down and one across."""
+        return Convolution(workload, dtype, target, algorithm)
+
+    def _weights(self, part: Part, w: View, packed: View) -> tuple[Weights, View]:
         """A phase's taps, mirrored and with inputs and outputs swapped, and their packed form."""
         group_outputs = self.workload.group_outputs
         taps = w.sliced(0, 0, group_outputs)

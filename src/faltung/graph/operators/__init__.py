@@ -3,7 +3,16 @@
 To add an operator, write its rule under `@operator` in one of these modules.
 """
 
-from faltung.graph.operators import arithmetic, layout, linear, reductions, resampling, shapes
+from faltung.graph.operators import (
+    arithmetic,
+    layout,
+    linear,
+    quantization,
+    reductions,
+    resampling,
+    shapes,
+    training,
+)
 from faltung.graph.operators.registry import OPERATORS, Operator, lookup
 
 __all__ = [
@@ -13,7 +22,9 @@ __all__ = [
     "layout",
     "linear",
     "lookup",
+    "quantization",
     "reductions",
     "resampling",
     "shapes",
+    "training",
 ]

@@ -17,9 +17,9 @@ from faltung.graph.operators.arguments import (
     number,
     per_axis,
 )
-from faltung.graph.operators.registry import operator
+from faltung.graph.operators.registry import FLOATS, operator
 from faltung.graph.primitives import Conv, ConvTranspose, MatMul, Pool, Shape, Transpose
-from faltung.graph.trace import NotNativeError, Tensor, Trace, check_size
+from faltung.graph.trace import BYTES, NotNativeError, Tensor, Trace, check_size
 from faltung.workload import Axis, ShapeError, Workload
 
 _ONE_ROW = Axis(1)
@@ -143,7 +143,7 @@ def _may_miss_image(axis: Axis) -> bool:
     return axis.before >= axis.span or last_start >= axis.size or straddles
 
 
-@operator("MaxPool", "AveragePool")
+@operator("MaxPool", "AveragePool", types=(*FLOATS, *BYTES))
 def pool(t: Trace, node: Node, x: Tensor) -> Tensor:
     check_rank(x, 3)
     if "kernel_shape" not in node.attributes:

@@ -58,6 +58,7 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
+_DOMAINS = {"": OPERATORS}
 
 
 def operator(
@@ -65,6 +66,7 @@ def operator(
     types: Types = FLOATS,
     parameters: tuple[int, ...] = (),
     reads_only_shapes: bool = False,
+    domain: str = "",
 ) -> Callable[[R], R]:
     """Register a rule. Its signature says which inputs are required and which optional."""
 
@@ -74,7 +76,7 @@ def operator(
         required = sum(p.default is p.empty for p in inputs) - variadic
         accepted = None if variadic else len(inputs)
         for name in names:
-            OPERATORS[name] = Operator(
+            _DOMAINS.setdefault(domain, {})[name] = Operator(
                 rule, types, parameters, reads_only_shapes, required, accepted
             )
         return rule
@@ -84,4 +86,4 @@ def operator(
 
 def lookup(node: Node) -> Operator | None:
     """The operator of a node, if it has a rule."""
-    return None if node.domain else OPERATORS.get(node.op)
+    return _DOMAINS.get(node.domain, {}).get(node.op)

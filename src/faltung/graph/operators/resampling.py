@@ -10,10 +10,10 @@ import numpy as np
 from faltung.graph.model import ModelError, Node
 from faltung.graph.operators.arguments import axes_of, choice, integer, integers, number, numbers
 from faltung.graph.operators.layout import sliced
-from faltung.graph.operators.registry import NUMBERS, operator
+from faltung.graph.operators.registry import FLOATS, NUMBERS, operator
 from faltung.graph.operators.taps import Method, Stretch, padding_taps, resizing_taps
 from faltung.graph.primitives import Pad, Resample, Taps
-from faltung.graph.trace import NotNativeError, Tensor, Trace
+from faltung.graph.trace import BYTES, NotNativeError, Tensor, Trace
 from faltung.workload import ShapeError
 
 _TRANSFORMS = (
@@ -106,7 +106,7 @@ def _targets(
     return [(int(length * scale + 0.5), scale) for length in lengths]
 
 
-@operator("Resize", "Upsample", parameters=(1, 2, 3))
+@operator("Resize", "Upsample", types=(*FLOATS, *BYTES), parameters=(1, 2, 3))
 def resize(
     t: Trace,
     node: Node,

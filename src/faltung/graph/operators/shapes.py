@@ -20,31 +20,20 @@ def identity(_t: Trace, _node: Node, x: Tensor) -> Tensor:
     return x
 
 
-@operator("Dropout", parameters=(2,))
-def dropout(
-    t: Trace, node: Node, x: Tensor, _ratio: Tensor | None = None, training: Tensor | None = None
-) -> tuple[Tensor, ...]:
-    if any(integers(node, "training_mode", training, ())):
-        raise NotNativeError
-    if not any(node.outputs[1:]):
-        return (x,)
-    return x, _expanded(t, t.scalar(1, x.dtype if node.opset < 10 else np.dtype(bool)), x.shape)
-
-
 @operator("Cast", types=ANY)
-def cast(_t: Trace, node: Node, x: Tensor) -> Tensor:
+def cast(t: Trace, node: Node, x: Tensor) -> Tensor:
     from onnx.helper import tensor_dtype_to_np_dtype
 
     try:
         dtype = tensor_dtype_to_np_dtype(code := integer(node, "to"))
     except KeyError:
         raise ModelError(f"there is no type number {code}") from None
-    return x.cast(dtype)
+    return t.cast(x, dtype)
 
 
 @operator("CastLike", types=ANY)
-def cast_like(_t: Trace, _node: Node, x: Tensor, like: Tensor) -> Tensor:
-    return x.cast(like.dtype)
+def cast_like(t: Trace, _node: Node, x: Tensor, like: Tensor) -> Tensor:
+    return t.cast(x, like.dtype)
 
 
 @operator("Shape", types=ANY, reads_only_shapes=True)
@@ -58,7 +47,8 @@ def size_of(t: Trace, _node: Node, x: Tensor) -> Tensor:
     return t.scalar(math.prod(x.shape), np.dtype(np.int64))
 
 
-def _expanded(t: Trace, x: Tensor, sizes: Shape) -> Tensor:
+def expanded(t: Trace, x: Tensor, sizes: Shape) -> Tensor:
+    """`x` broadcast against a shape."""
     if min(sizes, default=0) < 0:
         raise ShapeError(f"the shape {sizes} has a negative size")
     shape = broadcast(sizes, x.shape) if sizes else x.shape
@@ -67,7 +57,7 @@ def _expanded(t: Trace, x: Tensor, sizes: Shape) -> Tensor:
 
 @operator("Expand", types=ANY, parameters=(1,))
 def expand(t: Trace, node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return _expanded(t, x, integers(node, "the shape", shape))
+    return expanded(t, x, integers(node, "the shape", shape))
 
 
 @operator("ConstantOfShape", types=ANY, parameters=(0,))
@@ -77,7 +67,7 @@ def constant_of_shape(t: Trace, node: Node, shape: Tensor) -> Tensor:
         raise ModelError("value must be a tensor of one element")
     if value.dtype not in NUMBERS and value.dtype != bool:
         raise NotNativeError
-    return _expanded(t, t.scalar(value.item(), value.dtype), integers(node, "the shape", shape))
+    return expanded(t, t.scalar(value.item(), value.dtype), integers(node, "the shape", shape))
 
 
 @operator("Reshape", types=ANY, parameters=(1,))
