@@ -207,7 +207,7 @@ def test_stale_weights_are_never_used(runs):
     fast, state = compiled(model), copy.deepcopy(model.state_dict())
     for change in (
         lambda: None,
-        lambda: model[0].weight.data.neg_(),
+        model[0].weight.data.neg_,
         lambda: model[1].running_var.detach().numpy().fill(3),
         lambda: model.load_state_dict(state),
         lambda: setattr(model[0].bias, "data", randn(8)),
@@ -229,7 +229,7 @@ def test_freezing_keeps_each_models_own_weights(runs):
     check(fast, before, X)
     check(compiled(first, freeze=True), first, X)
 
-    shared = compiled(lambda model, x: model(x) * 1, freeze=True)
+    shared = compiled(lambda model, x: model(x), freeze=True)
     check(functools.partial(shared, first), first, X)
     assert_close(shared(second, X), copy.deepcopy(second).double()(X.double()))
     del second
