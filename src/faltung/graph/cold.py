@@ -5,6 +5,7 @@ onnx is imported on first use, because its reference operators are slow to load.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterable, Mapping
@@ -15,12 +16,13 @@ import numpy as np
 from faltung.graph.constants import Array
 from faltung.graph.model import ModelError, Node
 from faltung.graph.operators import lookup
+from faltung.graph.trace import Tensor, widened_type
 
 if TYPE_CHECKING:
     from onnx.reference import ReferenceEvaluator
 
 # Shape inference reads the values of inputs such as axes and repeats, never of larger ones.
-_PARAMETER_ELEMENTS = 64
+PARAMETER_ELEMENTS = 64
 
 # The reference starts at these versions, which only added to the earlier ones.
 _FIRST_IMPLEMENTED = {"DequantizeLinear": 19}
@@ -65,20 +67,21 @@ def evaluate(node: Node, arrays: Mapping[str, Array]) -> list[Array]:
     return [_widened(next(results)) if name else np.empty(0) for name in node.outputs]
 
 
-def predicted_elements(node: Node, arrays: Mapping[str, Array]) -> int:
-    """The size of the largest result, as far as ONNX can tell without computing it."""
+def predicted(node: Node, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The results whose shape and type ONNX can tell without computing them."""
     import onnx
 
     from faltung.graph.protos import schema, to_proto
 
     if (definition := schema(node)) is None:
-        return 0
+        return {}
     helper, types, values = onnx.helper, {}, {}
-    for name, array in arrays.items():
-        element = helper.np_dtype_to_tensor_dtype(array.dtype)
-        types[name] = helper.make_tensor_type_proto(element, array.shape)
-        if array.size <= _PARAMETER_ELEMENTS:
-            values[name] = onnx.numpy_helper.from_array(array)
+    for name, x in inputs.items():
+        element = helper.np_dtype_to_tensor_dtype(x.dtype)
+        types[name] = helper.make_tensor_type_proto(element, x.shape)
+        if x.constant is not None and math.prod(x.shape) <= PARAMETER_ELEMENTS:
+            with contextlib.suppress(ModelError):  # A weight may have no values.
+                values[name] = onnx.numpy_helper.from_array(x.constant.value)
     try:
         results = onnx.shape_inference.infer_node_outputs(
             definition,
@@ -88,9 +91,19 @@ def predicted_elements(node: Node, arrays: Mapping[str, Array]) -> int:
             opset_imports=[helper.make_opsetid(node.domain, node.opset)],
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        return 0  # Evaluating the node will say what is wrong with it.
-    shapes = (result.tensor_type.shape.dim for result in results.values())
-    return max((math.prod(size.dim_value for size in shape) for shape in shapes), default=0)
+        return {}  # Evaluating the node will say what is wrong with it.
+    found = {}
+    for name, result in results.items():
+        kind = result.tensor_type
+        sizes = kind.shape.dim
+        if (
+            kind.elem_type
+            and kind.HasField("shape")
+            and all(s.HasField("dim_value") for s in sizes)
+        ):
+            dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type)
+            found[name] = Tensor(tuple(size.dim_value for size in sizes), widened_type(dtype))
+    return found
 
 
 def _has_reference(node: Node) -> bool:

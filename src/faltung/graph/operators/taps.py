@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from faltung.graph.constants import Array
+from faltung.graph.fields import Reach
 from faltung.graph.primitives import Taps
 from faltung.workload import ShapeError
 
 # 1 GiB of indices and weights.
 _MOST_TAPS = 2**26
+# In pixels. A filter that drifts by less counts as periodic, which keeps tiles within 1e-4.
+_DRIFT = 2e-5
 
 
 class Method(NamedTuple):
@@ -50,7 +54,28 @@ def _picking(indices: Array) -> Taps:
 def padding_taps(size: int, before: int = 0, after: int = 0, mode: Any = "edge") -> Taps:
     """Copies an axis, with pixels around it as one of `np.pad`'s modes repeats them."""
     _check_length(before + size + after)
-    return _picking(np.pad(np.arange(size), (before, after), mode))
+    taps = _picking(np.pad(np.arange(size), (before, after), mode))
+    return taps if mode == "wrap" else taps._replace(reach=Reach.shift(-before), periodic=True)
+
+
+def _pattern(stretch: Stretch, x: Array, first: Array, last: Array) -> tuple[Reach | None, bool]:
+    """The reach of outputs that lie at `x` and read from `first` to `last`, and if it is exact."""
+    if not len(x):
+        return None, False
+    nominal = 1 / Fraction(stretch.scale or Fraction(stretch.output, stretch.size))
+    slope = Fraction(float(x[-1] - x[0])) / max(len(x) - 1, 1)
+    for stride in nominal.limit_denominator(64), slope.limit_denominator(4):
+        period = stride.denominator
+        if stride > 0 and 2 * period <= len(x):
+            periods, phases = np.divmod(np.arange(len(x)), period)
+            if np.abs(x - x[phases] - periods * stride.numerator).max() < _DRIFT:
+                reads = map(range, first[:period].tolist(), (last[:period] + 1).tolist())
+                return Reach.enclosing(reads, stride), True
+    stride = nominal.limit_denominator(4) if nominal > 1 else 1 / (1 / nominal).limit_denominator(4)
+    if stride.denominator > len(x):
+        stride = Fraction(math.ceil(stride * len(x)), len(x))
+    reads = map(range, first.tolist(), (last + 1).tolist())
+    return Reach.enclosing(reads, stride), stretch.size == 1 or len(x) == 1
 
 
 def _coordinates(method: Method, stretch: Stretch) -> Array:
@@ -103,10 +128,13 @@ def _interpolating(method: Method, stretch: Stretch, x: Array) -> Taps:
     indices = np.floor(x).astype(np.int64)[:, None] + np.arange(1 - radius, radius + 1)
     distances = np.abs(indices - x[:, None]) * shrink
     weights = _cubic(distances, method.cubic_a) if cubic else np.maximum(1 - distances, 0)
+    read = np.abs(weights) > 1e-9  # Rounding leaves less than that on taps that should be zero.
+    ends = indices[:, 0] + read.argmax(1), indices[:, -1] - read[:, ::-1].argmax(1)
+    pattern = _pattern(stretch, x, *ends)
     if method.exclude_outside:
         weights[(indices < 0) | (indices >= size)] = 0
     totals = weights.sum(1, keepdims=True)
-    return Taps(indices.clip(0, size - 1), weights / np.where(totals == 0, 1, totals))
+    return Taps(indices.clip(0, size - 1), weights / np.where(totals == 0, 1, totals), *pattern)
 
 
 @functools.lru_cache(256)
@@ -118,7 +146,9 @@ def resizing_taps(method: Method, stretch: Stretch) -> tuple[Taps, tuple[int, in
         inside = (x >= 0) & (x <= stretch.size - 1)
         x, before = x[inside], int(inside.argmax())
     if method.mode == "nearest":
-        taps = _picking(_nearest(x, method.rounding).clip(0, stretch.size - 1))
+        picked = _nearest(x, method.rounding).astype(np.int64)
+        reach, periodic = _pattern(stretch, picked, picked, picked)
+        taps = _picking(picked.clip(0, stretch.size - 1))._replace(reach=reach, periodic=periodic)
     else:
         taps = _interpolating(method, stretch, x)
     return taps, (before, stretch.output - before - len(x))
