@@ -29,6 +29,10 @@ def small_integers(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).integers(-4, 5, shape).astype(dtype)
 
 
+def random_bytes(*shape, seed=0, dtype=np.uint8):
+    return np.random.default_rng([seed, *shape]).integers(0, 256, shape, np.uint8).view(dtype)
+
+
 def stored_as(array, order, axes="NCHW"):
     """The same array, with its memory in another order of the axes."""
     forward = [axes.index(letter) for letter in order]
@@ -44,6 +48,12 @@ def expected(x, w, bias=None, *, stride=1, padding=0, dilation=1, groups=1, **ep
     """What the NumPy reference gives for the arguments of `conv2d`."""
     workload = _workload(x, w, stride, padding, dilation, groups)
     return _in_nchw(reference.conv2d, workload, x, w, bias, **epilogue)
+
+
+def expected_sums(x, w, *, x_zero_point=0, w_zero_point=0, **options):
+    """The int64 result for the arguments of `conv2d_int8`. Float64 holds every sum exactly."""
+    w = w - np.asarray(w_zero_point, np.float64).reshape(-1, 1, 1, 1)
+    return expected(x - float(x_zero_point), w, **options).astype(np.int64)
 
 
 def expected_transposed(

@@ -4,12 +4,21 @@ import importlib
 from typing import TYPE_CHECKING
 
 from faltung import winograd
-from faltung.conv import Conv2d, conv2d, conv2d_grad_input, conv2d_grad_weight, conv_transpose2d
+from faltung.conv import (
+    Conv2d,
+    QuantizedConv2d,
+    conv2d,
+    conv2d_grad_input,
+    conv2d_grad_weight,
+    conv2d_int8,
+    conv_transpose2d,
+)
 from faltung.workload import ShapeError
 
 if TYPE_CHECKING:
     from faltung.graph.model import ModelError
     from faltung.network import Network, load
+    from faltung.quantization import quantize
     from faltung.session import InferenceSession
 
 __version__ = "0.1.0"
@@ -18,12 +27,15 @@ __all__ = [
     "InferenceSession",
     "ModelError",
     "Network",
+    "QuantizedConv2d",
     "ShapeError",
     "conv2d",
     "conv2d_grad_input",
     "conv2d_grad_weight",
+    "conv2d_int8",
     "conv_transpose2d",
     "load",
+    "quantize",
     "winograd",
 ]
 
@@ -33,6 +45,7 @@ _LAZY = {
     "ModelError": "faltung.graph.model",
     "Network": "faltung.network",
     "load": "faltung.network",
+    "quantize": "faltung.quantization",
 }
 
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for a lazy one.

@@ -101,11 +101,17 @@ class BaseCall:
         self.target, self.threads = machine
         self.result_type, self.compute_type = dtype, compute_type(dtype)
 
-    def view(self, slot: int, layout: Layout, shape: Shape, strides: Strides) -> View:
+    def view(
+        self, slot: int, layout: Layout, shape: Shape, strides: Strides, dtype: DType | None = None
+    ) -> View:
         """Describe a buffer from its shape and its strides in bytes, both in `layout`."""
-        itemsize = self.compute_type.itemsize
-        elements = layout.to_engine([stride // itemsize for stride in strides])
-        return View(slot, layout.to_engine(shape), elements, self.compute_type)
+        dtype = self.compute_type if dtype is None else dtype
+        elements = layout.to_engine([stride // dtype.itemsize for stride in strides])
+        return View(slot, layout.to_engine(shape), elements, dtype)
+
+    def readable(self, image: Array) -> Array:
+        """An input or a residual as the kernels read it."""
+        return native(image, self.compute_type)
 
     def plan(self, steps: list[Step]) -> Plan:
         """Compile steps. Their tiles and packed weights suit only this call's instruction set."""
@@ -124,8 +130,8 @@ class BaseCall:
         if residual is not None and residual.shape != shape:
             raise ShapeError(f"residual must have the result's shape {shape}, not {residual.shape}")
         result = None if out is None else check_out(out, shape, self.result_type)
-        x = native(x, dtype)
-        extra = () if residual is None else (native(residual, dtype),)
+        x = self.readable(x)
+        extra = () if residual is None else (self.readable(residual),)
         direct = result is not None and can_write(result, dtype, (x, *extra, *operands))
         y = result if result is not None and direct else empty(shape, dtype)
         images = x, y, *extra

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from faltung.conv import one_shot
 from faltung.conv.arrays import Array, DType, Shape, Tensor, as_array, type_of
-from faltung.conv.call import Call, Parameters, Problem, Strides
+from faltung.conv.call import BaseCall, Call, Parameters, Problem, Strides
 from faltung.conv.geometry import Geometry, Padding, Pair, shape_argument
 from faltung.conv.options import Options
 from faltung.cpu.convolution import Convolution
@@ -21,7 +21,7 @@ from faltung.cpu.plan import Plan
 from faltung.cpu.views import View, dense_strides
 from faltung.notation import format_workload
 
-_LAYER_PLANS = 32
+LAYER_PLANS = 32
 
 
 @dataclass(frozen=True)
@@ -136,8 +136,8 @@ class Conv2d:
         call = functools.partial(Call, _FORWARD, options, options.machine(), *parameters.signature)
         # These caches take no lock, which a fork could leave held, and do not refer to the layer,
         # which would keep its weights alive until a garbage collection.
-        self._call = functools.lru_cache(_LAYER_PLANS)(call)
-        self._plan = functools.lru_cache(_LAYER_PLANS)(_PackedWeights(parameters).plan)
+        self._call = functools.lru_cache(LAYER_PLANS)(call)
+        self._plan = functools.lru_cache(LAYER_PLANS)(_PackedWeights(parameters).plan)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None
@@ -148,11 +148,7 @@ class Conv2d:
         return self._call(x.shape, x.dtype, type_of(residual)).run(self._plan, x, residual, out)
 
     def __repr__(self) -> str:
-        (stride, padding, dilation, groups, layout, weights), activation, *_ = self._options
-        return (
-            f"<Conv2d {weights.letters} {self._parameters.w.shape} on {layout.letters}, {stride=}, "
-            f"{padding=}, {dilation=}, {groups=}, {activation=}>"
-        )
+        return f"<Conv2d {self._options.describe(self._parameters.w.shape)}>"
 
     def explain(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> str:
         """Describe how a contiguous input would run, and why no other way was chosen.
@@ -165,21 +161,21 @@ class Conv2d:
             tuple(call.compute_type.itemsize * stride for stride in dense_strides(sizes))
             for sizes in (shape, call.result_shape)
         )
-        return _explanation(call, self._plan(call, strides))
+        assert isinstance(call.kernels, Convolution)
+        return explanation(call, call.kernels, self._plan(call, strides))
 
 
-def _explanation(call: Call, plan: Plan) -> str:
+def explanation(call: BaseCall, kernels: Convolution, plan: Plan) -> str:
     """What runs and why, one fact a line."""
-    assert isinstance(call.kernels, Convolution)
-    choice = call.kernels.choice
+    choice = kernels.choice
     tile = choice.schedule.tile
     facts = [
-        ("workload", format_workload(call.problem.workload)),
-        ("kernels", f"{call.compute_type} on {call.target.isa}"),
-        ("algorithm", f"{choice.schedule}"),
+        ("workload", format_workload(kernels.workload)),
+        ("kernels", f"{kernels.algorithm.dtype} on {call.target.isa}"),
+        ("algorithm", f"{kernels}"),
         ("tiles", f"{tile.rows} pixels by {tile.vectors} vectors of channels in registers"),
         ("threads", f"{plan.threads}"),
-        ("packed weights", f"{call.kernels.packed_bytes} bytes"),
+        ("packed weights", f"{kernels.packed_bytes} bytes"),
         ("scratch", f"{plan.scratch_bytes} bytes a thread"),
         *(("not chosen", f"{name}: {reason}") for name, reason in choice.rivals),
     ]

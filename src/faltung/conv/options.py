@@ -42,6 +42,14 @@ class Options(NamedTuple):
             one_of(device, "device", DEVICES),
         )
 
+    def describe(self, w_shape: tuple[int, ...]) -> str:
+        """A layer with these options and weights, in one line."""
+        (stride, padding, dilation, groups, layout, weights), activation, *_ = self
+        return (
+            f"{weights.letters} {w_shape} on {layout.letters}, {stride=}, {padding=}, "
+            f"{dilation=}, {groups=}, {activation=}"
+        )
+
     def machine(self) -> Machine:
         """What these options and the environment now say about where to run."""
         return Machine(host(), thread_count(self.threads))

@@ -1,4 +1,4 @@
-"""Schedules for exact integer convolution. All of them give the same bits."""
+"""Schedules for integer convolution. All but the calibrated ones give the same bits."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from faltung.workload import Workload
 
 # Inputs enter a transform as signed bytes.
 LARGEST_INPUT = 128
+CALIBRATED_TILES = (2, 4)
 
 
 class WeightRange(NamedTuple):
@@ -36,6 +37,11 @@ def operand_bytes(schedule: Schedule) -> int:
 def _folded(schedule: Schedule, fold: int) -> Schedule:
     tile = dataclasses.replace(schedule.tile, fold=fold)
     return dataclasses.replace(schedule, tile=tile, depth=schedule.depth * fold)
+
+
+def _for_integers(cpu: Cpu) -> Cpu:
+    """Without `sums_words`, a product needs a register on its way to the sum."""
+    return cpu if cpu.sums_words else dataclasses.replace(cpu, registers=(cpu.registers - 1) | 1)
 
 
 def _winograd(workload: Workload, weights: WeightRange, m: int, cpu: Cpu) -> Schedule | str:
@@ -60,8 +66,7 @@ def _winograd(workload: Workload, weights: WeightRange, m: int, cpu: Cpu) -> Sch
 def choose_integer(workload: Workload, weights: WeightRange, cpu: Cpu, algorithm: str) -> Choice:
     """The quickest exact schedule that `algorithm` allows."""
     fold = 4 if cpu.sums_bytes and weights.low >= -128 and weights.high < 128 else 2
-    if not cpu.sums_words:  # then a product needs a register on its way to the sum
-        cpu = dataclasses.replace(cpu, registers=(cpu.registers - 1) | 1)
+    cpu = _for_integers(cpu)
     offers: list[tuple[str, Schedule | str]] = []
     for plain in plain_schedules(workload, cpu.vector_bytes // 4, cpu, may_fold=False):
         schedule = plain if plain.algorithm == "depthwise" else _folded(plain, fold)
@@ -73,3 +78,15 @@ def choose_integer(workload: Workload, weights: WeightRange, cpu: Cpu, algorithm
         np.dtype(np.int32),
         lambda s: cost.cycles(workload, s, operand_bytes(s), cpu),
     )
+
+
+def choose_calibrated(workload: Workload, m: int, cpu: Cpu) -> Choice:
+    """Winograd with 8-bit factors. Its transforms depend on neither CPU nor image size."""
+    cpu = _for_integers(cpu)
+    offer = winograd_schedule(workload, m, cpu.vector_bytes // 4, cpu, m + 2)
+    if m not in CALIBRATED_TILES:
+        offer = "calibrated tiles have 2 or 4 outputs a side"
+    elif isinstance(offer, Schedule):
+        fits = cost.winograd_steps(workload, offer) * 255 * 127 < 2**31
+        offer = _folded(offer, 4 if cpu.sums_bytes else 2) if fits else "its sums could leave int32"
+    return best_offer([(f"winograd{m}", offer)], f"winograd{m}", np.dtype(np.int32), lambda _: 0)

@@ -23,6 +23,7 @@ from faltung.cpu.plan import Plan, Stage
 from faltung.cpu.staging import Staging
 from faltung.cpu.views import Scratch, View
 from faltung.regions import Regions, round_up
+from faltung.schedule import Choice
 from faltung.schedule.integer import LARGEST_INPUT, WeightRange, choose_integer, operand_bytes
 from faltung.workload import Workload
 
@@ -63,11 +64,12 @@ class IntegerConvolution(Convolution):
     """
 
     def __init__(
-        self, workload: Workload, weights: IntegerWeights, target: Target, algorithm: str
+        self, workload: Workload, weights: IntegerWeights, target: Target, algorithm: str | Choice
     ) -> None:
-        choice = choose_integer(workload, weights.range, describe_cpu(target), algorithm)
-        self._integers, self._target, schedule = weights, target, choice.schedule
-        super().__init__(workload, np.dtype(f"i{operand_bytes(schedule)}"), target, choice)
+        if isinstance(algorithm, str):
+            algorithm = choose_integer(workload, weights.range, describe_cpu(target), algorithm)
+        self._integers, self._target, schedule = weights, target, algorithm.schedule
+        super().__init__(workload, np.dtype(f"i{operand_bytes(schedule)}"), target, algorithm)
         multiplies_inputs = isinstance(self.algorithm, Direct)
         self._input_type = (
             self.algorithm.dtype if multiplies_inputs and schedule.tile.fold == 2 else UNSIGNED

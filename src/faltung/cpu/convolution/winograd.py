@@ -175,6 +175,8 @@ class Winograd(Algorithm):
         )
         counts = workload.group_inputs, workload.group_outputs
         weights = operands.packed, self._position_stride, self._steps, self.schedule.depth
+        output_lanes = self.lanes // tile.fold
+        input_lanes = output_lanes * min(tile.fold, 2)  # integers are transformed in 16 bits
         return Stage(
             winograd.winograd,
             regions,
@@ -185,11 +187,16 @@ class Winograd(Algorithm):
             down=down,
             across=across,
             groups=winograd.Groups._make(
-                (*counts, counts[0] % self.lanes != 0, counts[1] % (self.lanes // tile.fold) != 0)
+                (*counts, counts[0] % input_lanes != 0, counts[1] % output_lanes != 0)
             ),
             tile=tile,
             block=winograd.Block._make(block),
+            quantizer=self._quantizer(operands.packed),
         )
+
+    def _quantizer(self, _packed: View) -> winograd.Quantizer | None:
+        """The tables that take transformed inputs to 8 bits, if they are to go there."""
+        return None
 
     def _row_stride(self, count: int, dtype: np.dtype[Any]) -> int:
         """Rows that lie a kilobyte or more apart would compete for a few cache sets."""

@@ -111,7 +111,7 @@ class Finisher:
             for number, operand in enumerate(self._epilogue.operands)
         ]
         if total is not None:
-            total = total if self._offset is None else total + self._offset
+            total = total if self._offset is None else total + self._offset.to(total.type)
             if not self._epilogue.program.calls:
                 return total
             inputs.insert(0, as_float(total))

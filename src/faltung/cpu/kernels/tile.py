@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from faltung.cpu.jit.builder import Builder, Variable
-from faltung.cpu.jit.values import BYTE, INT32, Index, Pointer, Type, Value
+from faltung.cpu.jit.values import BYTE, FLOAT32, INT32, Index, Pointer, Type, Value
 from faltung.cpu.linkage import Span
 from faltung.cpu.views import CACHE_LINE_BYTES
 from faltung.schedule.records import Tile
@@ -132,6 +132,13 @@ class Sums:
         """Add partial sums from memory."""
         for total, cell in self._cells(rows):
             total.set(total.get() + cell.load(self.lanes))
+
+    def rescale(self, offsets: Pointer, scales: Pointer) -> None:
+        """Replace integer sums with the bits of `(sum + offset) * scale` in float32, by channel."""
+        for v, totals in enumerate(zip(*self._sums, strict=True)):
+            offset, scale = ((row + v * self.lanes).load(self.lanes) for row in (offsets, scales))
+            for total in totals:
+                total.set(((total.get() + offset).to(FLOAT32) * scale).bitcast(INT32))
 
     def store(self, rows: Sequence[Pointer]) -> None:
         """Write the sums as whole vectors."""

@@ -7,7 +7,7 @@ for several vectors and memory is read in runs.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from faltung import winograd
@@ -110,13 +110,16 @@ def transform_input(
     stride: Value,
     *,
     ragged: bool,
+    requantize: Callable[[Value, Value], Value] | None = None,
 ) -> None:
     """Transform a tile's inputs to `target[position * stride + piece * channels + channel]`.
 
     The last vector of each position is written whole. Unsigned bytes lose 128 on the way.
+    What is stored is `requantize(position, vector)`, if that is given.
     """
     lanes, rows, columns = k.lanes(buffer.element), down.entry.inputs, across.transform.size
-    length = channels.size if buffer.element.is_float else channels.size + 1 & -2  # whole folds
+    fold = 1 if target.element.is_float else 32 // target.element.bits
+    length = channels.size + (fold - 1) & -fold
     with (
         k.loop(0, down.pieces.total, never_empty=True) as row_piece,
         k.loop(0, across.pieces.total, never_empty=True) as column_piece,
@@ -143,7 +146,9 @@ def transform_input(
             with k.loop(0, columns) as j, k.loop(0, count, lanes, never_empty=True) as c:
                 line = [(buffer + (j * rows + n) * chunk + c).load(lanes) for n in range(rows)]
                 for n, value in enumerate(apply(k, down.entry, line)):
-                    (piece + (n * columns + j) * stride + start + c).store(value)
+                    position = n * columns + j
+                    stored = requantize(position, value).to(target.element) if requantize else value
+                    (piece + position * stride + start + c).store(stored)
 
 
 def _unscaled(values: list[Value], scale: int) -> list[Value]:

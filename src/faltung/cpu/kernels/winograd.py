@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from faltung.cpu.jit.builder import Builder
-from faltung.cpu.jit.values import Pointer, Value
+from faltung.cpu.jit.values import FLOAT32, INT32, Pointer, Type, Value
 from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.epilogue import Epilogue
 from faltung.cpu.kernels.fetching import Fetcher
@@ -25,6 +25,8 @@ from faltung.cpu.kernels.transforms import (
 )
 from faltung.cpu.linkage import Region, Span, Tensor
 from faltung.schedule.records import Tile
+
+_WORD, _UNSIGNED_WORD, _UNSIGNED_LANE = Type("i", 16), Type("u", 16), Type("u", 32)
 
 
 class Block(NamedTuple):
@@ -61,6 +63,28 @@ class Weights(NamedTuple):
     depth_block: Value
 
 
+class Quantizer(NamedTuple):
+    """The tables of calibrated Winograd, with a row for each position along their third axis.
+
+    A row of `levels` is a 16-bit origin and a multiplier, each written twice so that it loads as
+    one lane. `offsets` and `scales` run over the channels of all panels, and make sums real.
+    """
+
+    levels: Tensor
+    offsets: Tensor
+    scales: Tensor
+
+    def level(self, position: Value, x: Value) -> Value:
+        """`(x - origin) * multiplier >> 16`, held between 0 and 255."""
+        k, row = x.builder, self.levels.at(0, 0, position).cast(INT32)
+        origin, multiplier = (row[i].splat(k.lanes(INT32)).bitcast(_WORD) for i in range(2))
+        a, b = (
+            factor.bitcast(_UNSIGNED_WORD).to(_UNSIGNED_LANE)
+            for factor in (k.maximum(x, origin) - origin, multiplier)
+        )
+        return k.minimum((a * b >> 16).to(_UNSIGNED_WORD), 255)
+
+
 def _list_tiles(k: Builder, region: Region, down: Tiling, across: Tiling, into: Pointer) -> Value:
     count = k.counter()
     for corner in each_corner(k, region, down, across):
@@ -78,6 +102,7 @@ def _multiply(
     weights: Weights,
     panels: Span,
     positions: int,
+    quantizer: Quantizer | None,
 ) -> None:
     """`products[position] = inputs[position] @ weights[position]` for every position."""
     element, depth = block.slots.element, weights.depth
@@ -113,6 +138,9 @@ def _multiply(
             cells = [products + r * block.product_stride for r in rows]
             with k.when(start > 0):
                 sums.add_from(cells)
+            if quantizer:
+                with k.when((start + steps).eq(depth)):
+                    sums.rescale(*(t.at(0, 0, position) + panel * width for t in quantizer[1:]))
             sums.store(cells)
 
 
@@ -129,6 +157,7 @@ def winograd(
     groups: Groups,
     tile: Tile,
     block: Block,
+    quantizer: Quantizer | None,
 ) -> None:
     """`y = epilogue(x * w)` for a region that starts at a tile and a panel, within one group.
 
@@ -142,6 +171,9 @@ def winograd(
     first_panel += region.channels.start % groups.outputs // width
     panels = Span(first_panel, first_panel + (region.channels.size + (width - 1)) // width)
 
+    # The types in which the two transforms compute.
+    entering, leaving = (_WORD, FLOAT32) if quantizer else (factor, block.slots.element)
+
     def corner(number: Value) -> Corner:
         return Corner(*(block.corners[number * 3 + field] for field in range(3)))
 
@@ -152,14 +184,17 @@ def winograd(
         tiles = total * (number + 1) // blocks - first
         with k.subroutine("input"), k.loop(0, tiles, never_empty=True) as t:
             target = (block.slots + block.slot_stride).cast(factor) + t * block.input_stride
-            inputs_at = corner(first + t), inputs, block.buffer.cast(factor)
-            stride, ragged = block.slot_stride * tile.fold, groups.ragged_inputs
-            transform_input(k, source, down, across, *inputs_at, target, stride, ragged=ragged)
+            transform_input(
+                k, source, down, across, corner(first + t), inputs, block.buffer.cast(entering),
+                target, block.slot_stride * tile.fold, ragged=groups.ragged_inputs,
+                requantize=quantizer.level if quantizer else None,
+            )  # fmt: skip
         positions = down.transform.size * across.transform.size
         with k.subroutine("multiply"):
-            _multiply(k, tile, block, tiles, weights, panels, positions)
+            _multiply(k, tile, block, tiles, weights, panels, positions, quantizer)
         with k.subroutine("output"), k.loop(0, tiles, never_empty=True) as t:
+            products = block.slots.cast(leaving) + t * block.product_stride
             transform_output(
-                k, block.slots + t * block.product_stride, block.slot_stride, block.buffer,
+                k, products, block.slot_stride, block.buffer.cast(leaving),
                 down, across, corner(first + t), region, y, epilogue, ragged=groups.ragged_outputs,
             )  # fmt: skip
