@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -44,6 +44,16 @@ class Axis(NamedTuple):
         """The range of input positions, padding included, that a range of outputs reads."""
         return start * self.stride - self.before, (stop - 1) * self.stride - self.before + self.span
 
+    def trimmed(self) -> tuple[Axis, int]:
+        """The window without the taps at its ends that only read padding, and its first tap."""
+        first = max(-(((self.output - 1) * self.stride - self.before) // self.dilation), 0)
+        last = min((self.size - 1 + self.before) // self.dilation, self.kernel - 1)
+        if first > last:
+            return self, 0
+        before = self.before - first * self.dilation
+        after = self.after - (self.kernel - 1 - last) * self.dilation
+        return self._replace(kernel=last + 1 - first, before=before, after=after), first
+
     def same(self, *, lower: bool = False) -> Axis:
         """Pad for `ceil(size / stride)` outputs. An odd pixel goes last, or first if `lower`."""
         outputs = -(-self.size // self.stride)
@@ -84,6 +94,13 @@ class Workload:
                     f"{name}: the kernel spans {axis.span} pixels, but the padded input has only "
                     f"{axis.size + axis.before + axis.after}"
                 )
+
+    def trimmed(self) -> tuple[Workload, tuple[int, int]]:
+        """The workload with both axes trimmed, and its first tap."""
+        (height, top), (width, left) = self.height.trimmed(), self.width.trimmed()
+        if height.kernel * width.kernel == self.taps:
+            return self, (0, 0)
+        return replace(self, height=height, width=width), (top, left)
 
     @property
     def group_inputs(self) -> int:

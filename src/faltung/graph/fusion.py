@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from faltung.elementwise import Program
 from faltung.graph.model import Node
 from faltung.graph.primitives import (
+    Concat,
     Conv,
     Convert,
     ConvTranspose,
@@ -150,3 +151,16 @@ def fuse(calls: Sequence[Call], outputs: Collection[Tensor]) -> list[Unit]:
         for tensor in call.inputs:
             readers[tensor].add(group if in_program else None)
     return [_unit(group.calls[::-1]) for group in _joined(groups[::-1], readers)]
+
+
+def rectified(units: Sequence[Unit]) -> set[Tensor]:
+    """The tensors that come from a ReLU or a clamp, and so are likely to hold many zeros."""
+    found: set[Tensor] = set()
+    for unit in units:
+        if unit.program.calls:
+            keeps = unit.program.calls[-1][0] in ("relu", "relu6", "clip")
+        else:
+            keeps = isinstance(unit.primitive, Concat) and found.issuperset(unit.inputs)
+        if keeps and not isinstance(unit.primitive, Reduce):
+            found.add(unit.output)
+    return found

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from faltung.decomposition import decompose, longest_piece
 from faltung.regions import ceil_div, round_up
-from faltung.schedule.records import Cpu, Schedule, Tile, Transform
+from faltung.schedule.records import SKIPPING_DEPTH, Cpu, Schedule, Tile, Transform
 from faltung.winograd import error_growth
 from faltung.workload import Axis, Workload
 
@@ -20,6 +20,8 @@ LONGEST_DEPTHWISE_ROW = 64
 LARGEST_TILE_REACH = 1 << 22
 # The first layer of a network, whose window is summed a row at a time.
 MOST_NARROW_CHANNELS = 4
+# A sum that is carried on from block to block keeps its error under 1e-5 up to this length.
+LONGEST_CARRIED_SUM = 16384
 
 
 @functools.lru_cache(1024)
@@ -60,14 +62,26 @@ def is_narrow(workload: Workload) -> bool:
 
 
 def plain_schedules(
-    workload: Workload, lanes: int, cpu: Cpu, *, may_fold: bool = True
+    workload: Workload, lanes: int, cpu: Cpu, *, floats: bool = True
 ) -> Iterator[Schedule]:
     """The schedules that do all the multiplications."""
     inputs, outputs = workload.group_inputs, workload.group_outputs
-    tile = register_tile(outputs, lanes, cpu.registers, math.gcd(inputs, 4) if may_fold else 1)
+    tile = register_tile(outputs, lanes, cpu.registers, math.gcd(inputs, 4) if floats else 1)
     depth = _depth(workload.taps * inputs, tile, cpu)
-    yield Schedule("direct", tile, depth)
+    skips = (
+        floats
+        and workload.groups == tile.fold == 1
+        and SKIPPING_DEPTH <= inputs <= LONGEST_CARRIED_SUM // workload.taps
+        and outputs >= tile.sweep_panels * tile.width(lanes)
+    )
+    yield Schedule("direct", tile, depth, skips=skips)
     yield Schedule("im2col", tile, depth)
+    if floats and workload.width.stride == 1 and workload.out_channels < lanes and inputs <= lanes:
+        # Beside the sums there are a column of weights and one input.
+        sums, kernel = (16 if cpu.registers >= 32 else 8), workload.height.kernel
+        unrolled = max(n for n in range(1, cpu.registers - sums - 1) if kernel % n == 0)
+        rows = sums // 2 if unrolled > 1 and workload.height.dilation == 1 else 1
+        yield Schedule("planar", Tile(rows, 2 if rows > 1 else 8), unrolled_rows=unrolled)
     if (
         workload.groups > 1
         and max(inputs, outputs) <= lanes // 2

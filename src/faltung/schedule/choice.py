@@ -33,8 +33,17 @@ class Choice(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def choose(workload: Workload, dtype: np.dtype[Any], cpu: Cpu, algorithm: str = "auto") -> Choice:
-    """The quickest schedule that `algorithm` allows. It depends on nothing but the arguments."""
+def choose(
+    workload: Workload,
+    dtype: np.dtype[Any],
+    cpu: Cpu,
+    algorithm: str = "auto",
+    rectified: bool = False,
+) -> Choice:
+    """The quickest schedule that `algorithm` allows. It depends on nothing but the arguments.
+
+    A `rectified` input comes from a ReLU, so about half of it is zero.
+    """
     lanes = cpu.vector_bytes // dtype.itemsize
     offers: list[tuple[str, Schedule | str]] = [
         ("im2col" if schedule.algorithm == "im2col" else "direct", schedule)
@@ -43,7 +52,10 @@ def choose(workload: Workload, dtype: np.dtype[Any], cpu: Cpu, algorithm: str = 
     offers += [(f"winograd{m}", winograd_schedule(workload, m, lanes, cpu)) for m in WINOGRAD_TILES]
 
     return best_offer(
-        offers, algorithm, dtype, lambda offer: cost.cycles(workload, offer, dtype.itemsize, cpu)
+        offers,
+        algorithm,
+        dtype,
+        lambda offer: cost.cycles(workload, offer, dtype.itemsize, cpu, rectified),
     )
 
 
@@ -67,6 +79,8 @@ def best_offer(
             and cost.relative_error(offer, dtype.itemsize) > ERROR_BOUND
         ):
             refusals[name] = f"its error could exceed {ERROR_BOUND:g}"
+        elif algorithm in ("auto", "winograd") and 7 in (t.size for t in offer.transforms):
+            refusals[name] = "it would be one more size class, for little gain"
         else:
             handicap = _ODD_TILE_HANDICAP if name[-1] in "35" else 1
             times[offer] = cycles(offer) * handicap

@@ -18,6 +18,7 @@ PRODUCTS_PER_CYCLE = 2  # vector multiply-adds
 MEMORY_BYTES_PER_CYCLE = 5.3
 CACHED_BYTES_PER_CYCLE = 24  # from the last cache
 TRANSFORM_CYCLES = 4.0  # for each vector that enters or leaves the transformed domain
+SKIPPING_SHARE = 0.62  # of the dense time, on the usual output of a ReLU
 
 
 class Load(NamedTuple):
@@ -86,6 +87,22 @@ def _depthwise(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) 
     return Load(patches, panels, capacity, Costs(30 + loads / 2, 50, product), 0)
 
 
+def _planar(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> Load:
+    tile, lanes, height = schedule.tile, cpu.vector_bytes // itemsize, workload.height
+    slabs = workload.batch * ceil_div(height.output, tile.rows)
+    slabs *= ceil_div(workload.width.output, tile.width(lanes))
+    unrolled, vectors = schedule.unrolled_rows, tile.rows * tile.vectors
+    # A load is seldom aligned, so it takes a whole cycle.
+    loads = min((tile.rows - 1) * height.stride + unrolled, tile.rows * unrolled) * tile.vectors
+    steps = workload.taps // unrolled * workload.group_inputs
+    product = steps * (max(unrolled * vectors / PRODUCTS_PER_CYCLE, loads) + 2) + 4 * vectors + 20
+    # Interleaved channels are taken apart, and put together, an element at a time.
+    planes = workload.in_channels * height.stride, workload.out_channels
+    unit = vectors * sum(count * (3 if count == 1 else lanes) for count in planes)
+    capacity = max(cpu.l2_bytes // 8 // (vectors * cpu.vector_bytes * sum(planes)), 1)
+    return Load(slabs, 1, capacity, Costs(unit, 0, product * workload.out_channels), 0)
+
+
 def tiles_along(workload: Workload, schedule: Schedule) -> list[int]:
     """The number of Winograd tiles down and across one image."""
     counts = []
@@ -128,14 +145,21 @@ def _winograd(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -
 @functools.lru_cache(4096)
 def load(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> Load:
     """The work of a schedule; for Winograd, of one group."""
-    model = {"winograd": _winograd, "depthwise": _depthwise}.get(schedule.algorithm, _direct)
+    model = {"winograd": _winograd, "depthwise": _depthwise, "planar": _planar}.get(
+        schedule.algorithm, _direct
+    )
     return model(workload, schedule, itemsize, cpu)
 
 
-def cycles(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> float:
+def cycles(
+    workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu, rectified: bool = False
+) -> float:
     """The estimated time on one core. It ignores the thread count, so results cannot follow it."""
     copies = workload.groups if schedule.algorithm == "winograd" else 1
-    return copies * load(workload, schedule, itemsize, cpu).cycles
+    work = load(workload, schedule, itemsize, cpu)
+    if rectified and schedule.skips:
+        work = work._replace(costs=work.costs._replace(product=work.costs.product * SKIPPING_SHARE))
+    return copies * work.cycles
 
 
 def relative_error(schedule: Schedule, itemsize: int) -> float:

@@ -68,7 +68,7 @@ def choose_integer(workload: Workload, weights: WeightRange, cpu: Cpu, algorithm
     fold = 4 if cpu.sums_bytes and weights.low >= -128 and weights.high < 128 else 2
     cpu = _for_integers(cpu)
     offers: list[tuple[str, Schedule | str]] = []
-    for plain in plain_schedules(workload, cpu.vector_bytes // 4, cpu, may_fold=False):
+    for plain in plain_schedules(workload, cpu.vector_bytes // 4, cpu, floats=False):
         schedule = plain if plain.algorithm == "depthwise" else _folded(plain, fold)
         offers.append(("im2col" if plain.algorithm == "im2col" else "direct", schedule))
     offers += [(f"winograd{m}", _winograd(workload, weights, m, cpu)) for m in WINOGRAD_TILES]

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# Zeros are skipped among this many inputs at a time, a bit for each in a word.
+SKIPPING_DEPTH = 64
+
 
 @dataclass(frozen=True, slots=True)
 class Cpu:
@@ -28,6 +31,11 @@ class Tile:
     rows: int
     vectors: int
     fold: int = 1
+
+    @property
+    def sweep_panels(self) -> int:
+        """The panels that one pixel runs against to skip zeros: eight sums cover the latency."""
+        return -(-8 // self.vectors)
 
     def width(self, lanes: int) -> int:
         """The number of output channels."""
@@ -57,6 +65,7 @@ class Schedule:
     It holds no image size, so it names a size class. `depth` is the number of products that are
     summed in registers before they join the rest. A depthwise tile is `unrolled_rows` rows high
     with the whole window unrolled, or if that is 0, one row high with a loop down the window.
+    A planar tile has rows of the image by vectors of columns, with `unrolled_rows` of the kernel.
     """
 
     algorithm: str
@@ -64,7 +73,8 @@ class Schedule:
     depth: int = 0
     transforms: tuple[Transform, ...] = ()
     unrolled_rows: int = 0
+    skips: bool = False
 
     def __str__(self) -> str:
         transforms = " x ".join(map(str, dict.fromkeys(self.transforms)))
-        return f"{self.algorithm} {transforms}".strip()
+        return f"{self.algorithm} {transforms or 'skipping zeros' * self.skips}".strip()

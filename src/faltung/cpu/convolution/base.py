@@ -93,7 +93,7 @@ class Algorithm(ABC):
     `dtype` is that of the packed weights, of which a vector has `lanes`.
     """
 
-    reads_any_layout = False
+    reads_any_layout = writes_any_layout = False
     fetches_ahead = True
     stores_early = True  # rather than after all of an item's products
 
@@ -136,8 +136,8 @@ class Algorithm(ABC):
         """The elements of the packed weights."""
 
     @abstractmethod
-    def pack(self, w: Weights, packed: View, threads: int) -> Stage:
-        """The stage that packs the weights."""
+    def pack(self, w: Weights, packed: View, threads: int) -> list[Stage]:
+        """The stage that packs the weights, if they need it."""
 
     @abstractmethod
     def regions(self, threads: int, unit: tuple[int, int] = (1, 1)) -> Regions:

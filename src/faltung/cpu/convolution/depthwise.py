@@ -47,11 +47,11 @@ class Depthwise(Algorithm):
     def packed_count(self) -> int:
         return self.load.panels * self.lanes * self.workload.taps * self.workload.group_inputs
 
-    def pack(self, w: Weights, packed: View, threads: int) -> Stage:
+    def pack(self, w: Weights, packed: View, threads: int) -> list[Stage]:
         workload = self.workload
         parts = min(threads, ceil_div(self.packed_count, 8192))
         channels = split(workload.out_channels, parts, self.panel_outputs)
-        return Stage(
+        stage = Stage(
             packing.pack_direct,
             Regions([(0, 1)], [(0, 1)], [(0, workload.group_inputs)], channels),
             weights=self.filter(w),
@@ -60,6 +60,7 @@ class Depthwise(Algorithm):
             group_outputs=workload.out_channels,
             panel_outputs=self.panel_outputs,
         )
+        return [stage]
 
     def regions(self, threads: int, unit: tuple[int, int] = (1, 1)) -> Regions:
         patch = self._patch

@@ -17,6 +17,7 @@ from faltung.cpu.convolution.base import (
 from faltung.cpu.kernels import copy, direct, packing
 from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.epilogue import Epilogue
+from faltung.cpu.kernels.product import Product
 from faltung.cpu.plan import Stage
 from faltung.cpu.views import Scratch, View
 from faltung.regions import Regions, ceil_div, round_up
@@ -34,7 +35,8 @@ def product(
     capacity: int,
     dtype: np.dtype[Any],
     epilogue: Epilogue[View],
-) -> direct.Product:
+    skips: bool = False,
+) -> Product:
     """A sum over `steps`, which is (taps, inputs under each), about `depth` at a time.
 
     `lanes` and `dtype` are those of the sums.
@@ -43,11 +45,13 @@ def product(
     tap_block = max(min(round(depth / run), taps), 1)
     run_block = round_up(ceil_div(run, max(round(run / depth), 1)), tile.fold)
     table = address_table(taps + 1 + len(epilogue.pixel_tensors), capacity)
-    partial = Scratch((capacity + tile.rows) * tile.vectors * lanes, dtype)
+    partial = Scratch(
+        (capacity + tile.rows) * tile.vectors * lanes * (tile.sweep_panels if skips else 1), dtype
+    )
     width = tile.width(lanes * (1 if dtype.kind == "f" else tile.fold))
     sizes = steps[1], outputs, taps, run, tap_block, run_block, capacity
     ragged = outputs % width != 0 or width % lanes != 0
-    return direct.Product._make((tile, ragged, *sizes, table, partial))
+    return Product._make((tile, ragged, skips, *sizes, table, partial))
 
 
 def dense_rows(
@@ -84,27 +88,37 @@ class Direct(Algorithm):
     @property
     def packing(self) -> Hashable:
         taps, run = self.runs
-        return super().packing, taps * round_up(run, self.schedule.tile.fold)
+        return super().packing, self.schedule.skips, taps * round_up(run, self.schedule.tile.fold)
 
     @property
     def packed_count(self) -> int:
         taps, run = self.runs
-        return self.panels * self.width * taps * round_up(run, self.schedule.tile.fold)
+        flags = self.schedule.skips  # one for each panel
+        return self.panels * (self.width * taps * round_up(run, self.schedule.tile.fold) + flags)
 
-    def pack(self, w: Weights, packed: View, threads: int) -> Stage:
-        return Stage(
+    def pack(self, w: Weights, packed: View, threads: int) -> list[Stage]:
+        regions, flags = self.packing_regions(w, threads), None
+        if self.schedule.skips:
+            regions = regions._replace(columns=[(0, self.workload.group_inputs)])
+            flags = packed._replace(offset=packed.offset + self.packed_count - self.panels)
+        stage = Stage(
             packing.pack_direct,
-            self.packing_regions(w, threads),
+            regions,
             weights=self.filter(w),
             packed=packed,
             tile=self.schedule.tile,
             group_outputs=self.workload.group_outputs,
             panel_outputs=self.width,
+            flags=flags,
         )
+        return [stage]
 
     def regions(self, threads: int, unit: tuple[int, int] = (1, 1)) -> Regions:
         workload, (pixels, parts) = self.workload, self.cut_pixels(threads, unit, (1, 1))
-        channels = panel_ranges(workload.groups, workload.group_outputs, self.width, parts)
+        width = self.width * (self.schedule.tile.sweep_panels if self.schedule.skips else 1)
+        if ceil_div(workload.group_outputs, width) < parts:
+            width = self.width
+        channels = panel_ranges(workload.groups, workload.group_outputs, width, parts)
         return Regions._make([*pixels, channels])
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
@@ -123,6 +137,7 @@ class Direct(Algorithm):
             regions.pixels,
             self.sum_type,
             operands.epilogue,
+            self.schedule.skips,
         )
         return Stage(
             direct.direct,

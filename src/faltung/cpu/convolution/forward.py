@@ -10,6 +10,7 @@ import numpy as np
 from faltung.cpu.convolution.base import Algorithm, Operands, Weights, describe_cpu, zeros
 from faltung.cpu.convolution.depthwise import Depthwise
 from faltung.cpu.convolution.direct import Direct, Im2col, Narrow
+from faltung.cpu.convolution.planar import Planar
 from faltung.cpu.convolution.winograd import Winograd
 from faltung.cpu.jit.target import Target
 from faltung.cpu.kernels.epilogue import Epilogue, Operand
@@ -27,6 +28,7 @@ _ALGORITHMS: dict[str, type[Algorithm]] = {
     "direct": Direct,
     "im2col": Im2col,
     "depthwise": Depthwise,
+    "planar": Planar,
     "winograd": Winograd,
 }
 
@@ -56,32 +58,55 @@ def layer_epilogue(
 
 
 class Convolution:
-    """A workload with the schedule that `algorithm` selects, or that is given as a choice."""
+    """A workload with the schedule that `algorithm` selects, or that is given as a choice.
+
+    Left to choose, it drops the taps that see nothing but padding.
+    """
 
     def __init__(
-        self, workload: Workload, dtype: np.dtype[Any], target: Target, algorithm: str | Choice
+        self,
+        workload: Workload,
+        dtype: np.dtype[Any],
+        target: Target,
+        algorithm: str | Choice,
+        rectified: bool = False,
     ) -> None:
+        self._first_taps, self._dropped = (0, 0), workload.taps
+        if algorithm == "auto":
+            workload, self._first_taps = workload.trimmed()
+        self._dropped -= workload.taps
         if isinstance(algorithm, str):
-            algorithm = choose(workload, dtype, describe_cpu(target), algorithm)
+            algorithm = choose(workload, dtype, describe_cpu(target), algorithm, rectified)
         self.workload, self.choice, schedule = workload, algorithm, algorithm.schedule
         narrow = schedule.algorithm == "direct" and is_narrow(workload)
         kind = Narrow if narrow else _ALGORITHMS[schedule.algorithm]
         self.algorithm = kind(workload, schedule, dtype, target)
         self.packed_bytes = self.algorithm.packed_count * dtype.itemsize
         # Equal for all convolutions of the same weights that can share their packed form.
-        self.size_class: Hashable = self.algorithm.packing, workload.groups, dtype, target
+        self.size_class: Hashable = (
+            self.algorithm.packing,
+            workload.groups,
+            dtype,
+            target,
+            self._first_taps,
+            workload.weight_shape,
+        )
 
     def __str__(self) -> str:
         return str(self.choice.schedule)
 
     def _weights(self, w: View | Weights) -> Weights:
-        if isinstance(w, Weights):
-            return w
-        return Weights(w, self.workload.group_outputs * w.strides[0])
+        view, stride = (
+            w if isinstance(w, Weights) else (w, self.workload.group_outputs * w.strides[0])
+        )
+        (top, left), (_, rows, columns, _) = self._first_taps, self.workload.weight_shape
+        if self._dropped:
+            view = view.sliced(1, top, rows).sliced(2, left, columns)
+        return Weights(view, stride)
 
     def pack(self, w: View | Weights, packed: View, threads: int) -> list[Step]:
         """The steps that fill `packed` from the raw weights."""
-        return [Step([self.algorithm.pack(self._weights(w), packed, threads)])]
+        return [Step([stage]) for stage in self.algorithm.pack(self._weights(w), packed, threads)]
 
     def stages(
         self,
@@ -102,7 +127,8 @@ class Convolution:
                 regions, [*wanted, (x, Ahead._make(algorithm.inputs(regions)))]
             )
         x, padding = self._input(staging, regions, x, epilogue)
-        y, epilogue = staging.write(y, regions), staging.epilogue(epilogue, regions)
+        if not algorithm.writes_any_layout:
+            y, epilogue = staging.write(y, regions), staging.epilogue(epilogue, regions)
         operands = Operands(x, self._weights(w), packed, y, epilogue, lines, padding)
         return listing + staging.around(algorithm.stages(regions, operands))
 

@@ -251,6 +251,9 @@ class WeightGradient:
     def __init__(
         self, workload: Workload, dtype: np.dtype[Any], target: Target, algorithm: str
     ) -> None:
+        workload, self._first_taps = (
+            workload.trimmed() if algorithm == "auto" else (workload, (0, 0))
+        )
         self.workload, cpu = workload, describe_cpu(target)
         self.choice = choose_gradient(workload, dtype, cpu, algorithm)
         schedules = [self.choice.schedule]
@@ -268,7 +271,11 @@ class WeightGradient:
         zero = zeros(0, dw.dtype)._replace(shape=(1, 1, 1, 1))
         if not self._sums:
             return pointwise.copy(zero, dw, threads)
-        steps, *again = (sums.steps(x, dy, workspace, dw, threads) for sums in self._sums)
+        (top, left), (_, rows, columns, _) = self._first_taps, self.workload.weight_shape
+        live = dw.sliced(1, top, rows).sliced(2, left, columns)
+        steps, *again = (sums.steps(x, dy, workspace, live, threads) for sums in self._sums)
+        if live.shape != dw.shape:
+            steps = pointwise.copy(zero, dw, threads) + steps
         if not again:
             return steps
         flag = workspace._replace(shape=(1, 1, 1, 1))

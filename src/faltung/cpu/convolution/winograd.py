@@ -79,9 +79,9 @@ class Winograd(Algorithm):
     def packed_count(self) -> int:
         return self._positions * self._position_stride
 
-    def pack(self, w: Weights, packed: View, threads: int) -> Stage:
+    def pack(self, w: Weights, packed: View, threads: int) -> list[Stage]:
         down, across = self._tilings
-        return Stage(
+        stage = Stage(
             packing.pack_winograd,
             self.packing_regions(w, threads),
             weights=self.filter(w),
@@ -91,6 +91,7 @@ class Winograd(Algorithm):
             across=across,
             position_stride=self._position_stride,
         )
+        return [stage]
 
     @property
     def packing(self) -> Hashable:

@@ -167,6 +167,17 @@ class Value:
             return self.builder.call(f"llvm.fabs.{self.type.suffix}", self.type, self)
         return self.builder.maximum(self, -self)
 
+    def count_ones(self) -> Value:
+        """The number of set bits."""
+        return self.builder.call(f"llvm.ctpop.{self.type.suffix}", self.type, self)
+
+    def trailing_zeros(self) -> Value:
+        """The position of the lowest set bit, which must exist."""
+        undefined_for_zero = self.builder.constant(1, BOOL)
+        return self.builder.call(
+            f"llvm.cttz.{self.type.suffix}", self.type, self, undefined_for_zero
+        )
+
     def sqrt(self) -> Value:
         """The square root."""
         return self.builder.call(f"llvm.sqrt.{self.type.suffix}", self.type, self)

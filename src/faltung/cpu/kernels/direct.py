@@ -3,37 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
-from faltung.cpu.jit.builder import Builder
+from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.values import Pointer, Value
 from faltung.cpu.kernels.addresses import PixelTable, Source
 from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask, pixel_tensors
 from faltung.cpu.kernels.fetching import Fetcher
+from faltung.cpu.kernels.product import Product
+from faltung.cpu.kernels.sparse import convolve_sparse, mostly_zero
 from faltung.cpu.kernels.tile import Lookahead, Panel, each_panel, each_tile
 from faltung.cpu.linkage import Region, Span, Tensor
-from faltung.schedule.records import Tile
-
-
-class Product(NamedTuple):
-    """The sum over `taps` runs of `run` inputs, cut into blocks whose weights stay in cache.
-
-    A block is `tap_block` whole runs, or `run_block` inputs of one run. `table` and `partial` are
-    scratch for the addresses and the unfinished sums of `capacity` pixels. A run is whole
-    folds, so it may be longer than the `group_inputs`, with zeros for the weights beyond them.
-    """
-
-    tile: Tile
-    ragged: bool
-    group_inputs: Value
-    group_outputs: Value
-    taps: Value
-    run: Value
-    tap_block: Value
-    run_block: Value
-    capacity: Value
-    table: Pointer
-    partial: Pointer
+from faltung.schedule.records import SKIPPING_DEPTH
 
 
 def convolve(
@@ -43,20 +23,16 @@ def convolve(
     product: Product,
     epilogue: Epilogue[Tensor],
     fetch: Callable[[Panel, Value, Span], Pointer],
-    lines: Pointer | None = None,
+    count: Value,
+    fetcher: Fetcher | None = None,
 ) -> None:
-    """Compute some channels of the pixels in a table.
+    """Compute some channels of the `count` pixels in a closed table.
 
-    `fetch(panel, tap, inputs)` gives the packed weights of the block that starts there, and
-    `lines` lists other memory to fetch meanwhile.
+    `fetch(panel, tap, inputs)` gives the packed weights of the block that starts there.
     """
     tile, element = product.tile, product.partial.element
-    lanes, count = k.lanes(element), table.close(tile.rows)
+    lanes = k.lanes(element)
     width = tile.width(lanes * (1 if element.is_float else tile.fold))
-    blocks = (channels.size + (width - 1)) // width * ((count + (tile.rows - 1)) // tile.rows)
-    for total, each in (product.taps, product.tap_block), (product.run, product.run_block):
-        blocks *= (total + each - 1) // each
-    fetcher = None if lines is None else Fetcher(k, lines, blocks)
     for panel in each_panel(k, channels, product.group_outputs, width):
         with (
             k.loop(0, product.taps, product.tap_block, never_empty=True) as first_tap,
@@ -72,13 +48,17 @@ def convolve(
                 if fetcher is not None:
                     fetcher.burst()
                 pixels = [first + r for r in range(sums.rows)]
+                partial = [product.partial + pixel * (tile.vectors * lanes) for pixel in pixels]
+                if product.skips:
+                    with k.when((first_tap | start).ne(0)):
+                        sums.load(partial)
                 with k.loop(*taps, never_empty=True) as tap:
                     rows = [table.inputs(tap, pixel) + offset for pixel in pixels]
                     weights = block + (tap - first_tap) * inputs.size * width
                     sums.add_products(rows, weights, inputs.size, ahead)
-                partial = [product.partial + pixel * (tile.vectors * lanes) for pixel in pixels]
-                with k.when((first_tap | start).ne(0)):
-                    sums.add_from(partial)
+                if not product.skips:
+                    with k.when((first_tap | start).ne(0)):
+                        sums.add_from(partial)
                 for finished in k.cases(is_last):
                     if not finished:
                         sums.store(partial)
@@ -106,7 +86,9 @@ def direct(
 ) -> None:
     """`y = epilogue(x * w)`, with weights packed as `[panel][tap][input]`.
 
-    Channels are innermost in all tensors, and `y` overlaps nothing that is read.
+    Channels are innermost in all tensors, and `y` overlaps nothing that is read. `lines` lists
+    other memory to fetch meanwhile. To skip zeros, a word for each panel must follow the weights,
+    which is zero if they are all finite.
     """
     table = PixelTable(k, product.table, product.capacity, source, pixel_tensors(y, epilogue))
     table.add_region(region)
@@ -116,5 +98,29 @@ def direct(
         step = (panel.number * product.taps + tap) * product.run + inputs.start
         return packed.base + step * width
 
-    with k.when((region.rows.size * region.columns.size) > 0):
-        convolve(k, region.channels, table, product, epilogue, fetch, lines)
+    def fetcher(channels: Span, each: int, rows: int, blocks: Value) -> Fetcher:
+        passes = (channels.size + (each - 1)) // each * ((count + (rows - 1)) // rows)
+        return Fetcher(k, lines, k.maximum(passes * blocks, 1))
+
+    count, dense = table.close(product.tile.rows), Variable(region.channels.start)
+    with k.when(count.eq(0)):
+        k.leave()
+    if product.skips:
+        sweep, panel_stride = product.tile.sweep_panels * width, product.taps * product.run * width
+        start, flags = region.channels.start, k.counter()
+        swept = Span(start, region.channels.stop - region.channels.size % sweep)
+        words = packed.base + (product.group_outputs + (width - 1)) // width * panel_stride
+        with k.loop(start // width, swept.stop // width) as panel:
+            flags.set(flags.get() + k.where(words[panel].eq(0.0), 0, 1))
+        with k.when(flags.get().eq(0) & mostly_zero(k, table, count, product)):
+            blocks = product.taps * ((product.run + (SKIPPING_DEPTH - 1)) // SKIPPING_DEPTH)
+            with k.subroutine("sparse"):
+                first = packed.base + start // width * panel_stride
+                ahead = fetcher(swept, sweep, 1, blocks)
+                convolve_sparse(k, swept, table, count, product, epilogue, first, ahead)
+            dense.set(swept.stop)
+    channels, blocks = Span(dense.get(), region.channels.stop), k.index(1)
+    for total, each in (product.taps, product.tap_block), (product.run, product.run_block):
+        blocks *= (total + each - 1) // each
+    ahead = fetcher(channels, width, product.tile.rows, blocks)
+    convolve(k, channels, table, product, epilogue, fetch, count, ahead)

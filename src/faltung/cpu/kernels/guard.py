@@ -17,9 +17,10 @@ import numpy as np
 from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.values import Index, Pointer, Type, Value
 from faltung.cpu.kernels.addresses import PixelTable, Source
-from faltung.cpu.kernels.direct import Product, convolve
+from faltung.cpu.kernels.direct import convolve
 from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask, pixel_tensors
 from faltung.cpu.kernels.packing import Filter, packer
+from faltung.cpu.kernels.product import Product
 from faltung.cpu.kernels.transforms import Corner, Tiling
 from faltung.cpu.linkage import Region, Span, Tensor
 
@@ -211,4 +212,6 @@ def repair(
         table = PixelTable(k, product.table, product.capacity, source, tensors)
         with k.loop(first, k.minimum(first + product.capacity, count)) as number:
             table.add_pixel(*findings.spoiled.pixel(number))
-        convolve(k, region.channels, table, product, epilogue, fetch)
+        convolve(
+            k, region.channels, table, product, epilogue, fetch, table.close(product.tile.rows)
+        )

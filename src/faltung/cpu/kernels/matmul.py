@@ -5,9 +5,10 @@ from __future__ import annotations
 from faltung.cpu.jit.builder import Builder
 from faltung.cpu.jit.values import Pointer
 from faltung.cpu.kernels.addresses import PixelTable, Source, each_row
-from faltung.cpu.kernels.direct import Product, convolve
+from faltung.cpu.kernels.direct import convolve
 from faltung.cpu.kernels.epilogue import Epilogue, pixel_tensors
 from faltung.cpu.kernels.packing import Filter, packer
+from faltung.cpu.kernels.product import Product
 from faltung.cpu.linkage import Region, Span, Tensor
 
 
@@ -32,6 +33,5 @@ def matmul(
             (b.strides[3], zero, zero, b.strides[2]),
         )
         weights = Filter(Tensor(b.at(image, row), shape, strides), b.shape[3], zero)
-        convolve(
-            k, region.channels, table, product, epilogue, packer(k, weights, product.tile, block)
-        )
+        fetch, count = packer(k, weights, product.tile, block), table.close(product.tile.rows)
+        convolve(k, region.channels, table, product, epilogue, fetch, count)

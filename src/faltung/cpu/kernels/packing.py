@@ -5,10 +5,11 @@ Their regions range over input channels in place of columns, and over output cha
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from faltung.cpu.jit.builder import Builder
+from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.values import INDEX, Pointer, Value
 from faltung.cpu.kernels.tile import Panel, each_panel
 from faltung.cpu.kernels.transforms import Tiling, apply
@@ -46,14 +47,20 @@ class Filter(NamedTuple):
 
 def _pack_block(
     k: Builder, weights: Filter, panel: Panel, tile: Tile, taps: Span, inputs: Span, block: Pointer
-) -> None:
-    """Write `block[tap - taps.start][input - inputs.start]`, at the strides of a whole panel."""
+) -> Value:
+    """Write `block[tap - taps.start][input - inputs.start]`, at the strides of a whole panel.
+
+    Returns a vector that is zero if all these weights are finite.
+    """
     w, width = weights.w, tile.width(k.lanes(block.element))
+    zero = Variable(k.constant(0, w.element.times(k.lanes(w.element))))
     for lane, offsets in weights.each_vector(k, panel, tile):
         with k.loop(*taps) as tap, k.loop(*inputs, tile.fold) as channel:
             vector = w.at(0, tap // w.shape[2], tap % w.shape[2], channel).gather(offsets)
             step = (tap - taps.start) * w.shape[3] + channel - inputs.start
             (block + step * width + lane).store(vector)
+            zero.set(zero.get() + (vector - vector))
+    return zero.get()
 
 
 def packer(
@@ -77,14 +84,20 @@ def pack_direct(
     tile: Tile,
     group_outputs: Value,
     panel_outputs: Value,
+    flags: Tensor | None = None,
 ) -> None:
-    """`packed[panel][tap][input]`, with `panel_outputs` channels in the lanes of a panel."""
+    """`packed[panel][tap][input]`, with `panel_outputs` channels in the lanes of a panel.
+
+    A panel's flag is zero if its weights in the region are finite.
+    """
     w = weights.w
     width = tile.width(k.lanes(w.element))
     taps, inputs = Span(k.index(0), w.shape[1] * w.shape[2]), region.columns
     for panel in each_panel(k, region.channels, group_outputs, panel_outputs):
         block = packed.base + (panel.number * taps.stop * w.shape[3] + inputs.start) * width
-        _pack_block(k, weights, panel, tile, taps, inputs, block)
+        zero = _pack_block(k, weights, panel, tile, taps, inputs, block)
+        if flags is not None:
+            flags.base[panel.number] = k.reduce_each([zero], operator.add)
 
 
 def pack_winograd(

@@ -128,6 +128,11 @@ class Sums:
         for _, cell in self._cells(rows):
             cell.prefetch(write=True)
 
+    def load(self, rows: Sequence[Pointer]) -> None:
+        """Carry on from partial sums in memory."""
+        for total, cell in self._cells(rows):
+            total.set(cell.load(self.lanes))
+
     def add_from(self, rows: Sequence[Pointer]) -> None:
         """Add partial sums from memory."""
         for total, cell in self._cells(rows):
