@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from faltung.cpu import bands, memory, pointwise, windows
 from faltung.cpu.convolution import Convolution, TransposedConvolution, WeightGradient
+from faltung.cpu.convolution.calibrated import Calibration
 from faltung.cpu.jit.target import Target
 from faltung.cpu.kernels.epilogue import Epilogue, Operand
 from faltung.cpu.matmul import matmul
 from faltung.cpu.plan import Plan, Step
 from faltung.cpu.views import CACHE_LINE_BYTES, Buffer, View
 from faltung.graph import primitives
-from faltung.graph.fusion import Unit
+from faltung.graph.fusion import Unit, rectified
 from faltung.graph.trace import Tensor
 from faltung.runtime import placement
 from faltung.runtime.arena import assign_offsets
@@ -36,6 +38,7 @@ class Options(NamedTuple):
     target: Target
     threads: int
     algorithm: str
+    calibrations: Mapping[str, Calibration]  # by node name
 
 
 class Piece(NamedTuple):
@@ -70,6 +73,7 @@ class Lowering:
         self._steps: list[Step] = []
         self._algorithms: list[str] = []
         self._integers: dict[Kernels, IntegerLayer] = {}
+        self._rectified = rectified(units)
         self._convolutions = {
             unit: self._forward(unit, unit.primitive.workload, options.algorithm)
             for unit in units
@@ -133,7 +137,9 @@ class Lowering:
 
     # Convolutions
 
-    def _scheduled(self, kind: type[Kind], workload: Workload, unit: Unit, algorithm: str) -> Kind:
+    def _scheduled(
+        self, kind: Callable[..., Kind], workload: Workload, unit: Unit, algorithm: str
+    ) -> Kind:
         try:
             return kind(workload, unit.inputs[0].dtype, self._options.target, algorithm)
         except UnservedError:
@@ -141,8 +147,10 @@ class Lowering:
 
     def _forward(self, unit: Unit, workload: Workload, algorithm: str) -> Convolution:
         if not isinstance(unit.primitive, primitives.INTEGER_PRODUCTS):
-            return self._scheduled(Convolution, workload, unit, algorithm)
-        layer = IntegerLayer(unit, workload, self._options.target, algorithm)
+            kind = partial(Convolution, rectified=unit.inputs[0] in self._rectified)
+            return self._scheduled(kind, workload, unit, algorithm)
+        calibration = self._options.calibrations.get(unit.nodes[0].name)
+        layer = IntegerLayer(unit, workload, self._options.target, algorithm, (), calibration)
         self._integers[layer.kernels] = layer
         return layer.kernels
 
@@ -236,7 +244,7 @@ class Lowering:
                 x, y = self._channels_last(inputs[0]), _nhwc(self._result(unit))
                 self._steps += windows.resample(primitive, x, y, self._epilogue(unit), threads)
             case primitives.ConvWeightGradient(workload):
-                kernels = self._scheduled(WeightGradient, workload, unit.output)
+                kernels = self._scheduled(WeightGradient, workload, unit, self._options.algorithm)
                 self._weight_gradient(unit, kernels, *inputs)
             case primitives.PoolWinners(pool):
                 x, y = _nhwc(inputs[0]), _nhwc(self._result(unit))
