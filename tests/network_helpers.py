@@ -49,12 +49,14 @@ def classifier(**changes):
     return make(text, **weights | changes)
 
 
-def peer(model):
+def peer(model, *, optimize=True):
     """ONNX Runtime's session for a model or a path."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options)

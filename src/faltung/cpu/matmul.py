@@ -26,7 +26,7 @@ def matmul(
 ) -> list[Step]:
     """`y[i, j] = epilogue(a[i, j] @ b[i, j])`, for views of four axes with equal first two."""
     *sizes, outputs = y.shape
-    depth, lanes, staging = a.shape[3], target.lanes(y.dtype), Staging()
+    depth, lanes, staging = a.shape[3], target.lanes(a.dtype), Staging()
     tile = register_tile(outputs, lanes, describe_cpu(target).registers)
     width = tile.vectors * lanes
     costs = Costs(4, depth * width * 0.75 / (sizes[0] * sizes[1]), depth * tile.vectors / 2)
@@ -44,7 +44,7 @@ def matmul(
         b=b,
         y=staging.write(y, regions),
         epilogue=epilogue,
-        product=product(tile, lanes, outputs, (1, depth), block, rows, y.dtype, epilogue),
-        block=Scratch(2 * block * width, y.dtype),
+        product=product(tile, lanes, outputs, (1, depth), block, rows, a.dtype, epilogue),
+        block=Scratch(2 * block * width, a.dtype),
     )
     return [Step(staging.around([stage]))]

@@ -208,7 +208,8 @@ class _Rewriter:
         t, maker, wanted = self.t, self._private.get(x), _Coded(x, scale, zero_point)
         if (coded := self._coded.get(x)) and coded.uniform and _agree(coded, wanted):
             return coded.codes
-        if maker and isinstance(maker.primitive, p.Concat) and not scale.shape + zero_point.shape:
+        moves = maker and isinstance(maker.primitive, p.Concat | p.Reshape | p.Transpose)
+        if maker and moves and not scale.shape + zero_point.shape:
             parts = [self._quantize(part, scale, zero_point) for part in maker.inputs]
             return t.apply(maker.primitive, *parts)
         zero_point = self._float(zero_point)

@@ -200,11 +200,11 @@ def repair(
     block: Pointer,
 ) -> None:
     """Recompute what `survey` listed, packing the raw weights into `block` as it goes."""
-    lanes, tensors = k.lanes(y.element), pixel_tensors(y, epilogue)
+    lanes, tensors = k.lanes(block.element), pixel_tensors(y, epilogue)
     with k.loop(0, findings.blank.length) as number, k.loop(*region.channels, lanes) as c:
         mask = channel_mask(k, region.channels.stop - c, lanes, ragged=product.ragged)
         pixel = [tensor.at(*findings.blank.pixel(number)) for tensor in tensors]
-        Finisher(k, epilogue, c, mask).store(k.constant(0, y.element.times(lanes)), pixel)
+        Finisher(k, epilogue, c, mask).store(k.constant(0, block.element.times(lanes)), pixel)
 
     fetch = packer(k, weights, product.tile, block)
     count = findings.spoiled.length
