@@ -6,16 +6,17 @@ import dataclasses
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from faltung.analysis import Analysis, input_size_for
 from faltung.conv.arrays import Array, Tensor, as_array
-from faltung.conv.geometry import integer
+from faltung.conv.geometry import integer, pair, shape_argument
 from faltung.conv.options import DEVICES, one_of
 from faltung.cpu import peak
-from faltung.feeds import Request, convert, describe, suggestion, weight_slot
+from faltung.feeds import Request, Slot, convert, describe, suggestion, weight_slot
 from faltung.formats import caffe, onnx
 from faltung.gradients import Differentiator, Gradients
 from faltung.graph.cold import check_runnable
@@ -25,6 +26,7 @@ from faltung.graph.segments import needed
 from faltung.profiling import Profile
 from faltung.runtime.engine import Engine
 from faltung.schedule import ALGORITHMS
+from faltung.tiling import plan_tiling, run_tiled
 
 _REQUESTS = 64
 
@@ -56,7 +58,7 @@ def load(
         OSError: The file cannot be opened.
         ModelError: It is damaged or inconsistent, or has nodes that cannot run.
     """
-    if isinstance(source, str | os.PathLike) and (weights is not None or caffe.recognises(source)):
+    if isinstance(source, str | os.PathLike) and caffe.recognises(source, weights):
         phase = None if phase is None else one_of(phase, "phase", ("train", "test"))
         seed = None if seed is None else integer(seed, "seed", least=0)
         graph = caffe.load(source, weights, phase, seed, input_shape)
@@ -159,6 +161,59 @@ class Network:
             self._differentiator = Differentiator(graph, self._threads, self._algorithm)
         return self._differentiator(graph, self._float_labels(feeds), output_grads, wrt, seed)
 
+    def run_tiled(
+        self,
+        image: Any,
+        tile: int | tuple[int, int] = 512,
+        out: Any = None,
+        *,
+        outputs: Iterable[str] | str | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> Any:
+        """What a call would give for an image of any size, computed in overlapping windows.
+
+        Args:
+            image: In the input's layout: an array, a memmap, or a Zarr or Dask array.
+            tile: About how many of the image's pixels each window accounts for, without its halo.
+            out: Receives the result, as a memmap or Zarr array can; a tuple for several outputs.
+                A Dask image takes none, and gives lazy Dask arrays.
+            outputs: As in `run`.
+            progress: Is called after each window, with the number done and their total.
+
+        Raises:
+            TilingError: Some layer, which it names, would make tiles differ from a whole pass.
+        """
+        names = self._wanted(outputs)
+        if not hasattr(image, "shape") or hasattr(image, "__dlpack__"):
+            image = image if isinstance(image, np.ndarray) else as_array(image, "image")
+        shape = shape_argument(image.shape, "the image's shape")
+        tiling = plan_tiling(self._graph, shape, pair(tile, "tile", least=1), names)
+        results = run_tiled(_WindowRunner(self, names, image.dtype), tiling, image, out, progress)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def analyze(
+        self, input_shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None
+    ) -> Analysis:
+        """Each tensor's shape, cost and receptive field, by name. Nothing is compiled or run.
+
+        Give the first input's shape, or shapes by name. The default is what the model declares.
+        """
+        if not isinstance(input_shape, Mapping):
+            names = () if input_shape is None else self._input_names[:1]
+            input_shape = dict.fromkeys(names, input_shape or ())
+        shapes = {name: shape_argument(shape, "input_shape") for name, shape in input_shape.items()}
+        return Analysis(self._graph, shapes, self._algorithm)
+
+    def input_size_for(
+        self, size: int | tuple[int, int], output: str | None = None
+    ) -> tuple[int, int]:
+        """The input's height and width that give a tensor this size, by default the first output.
+
+        Where several do, it is the least at which fewest layers discard pixels or pad implicitly.
+        """
+        name = self._output_names[0] if output is None else output
+        return input_size_for(self._graph, pair(size, "size", least=1), name)
+
     def profile(
         self, *inputs: Tensor | Mapping[str, Tensor], outputs: Iterable[str] | str | None = None
     ) -> Profile:
@@ -240,6 +295,23 @@ class Network:
             if self._retired is None:
                 self._retired = self._engine
             self._graph, self._engine = graph, engine
+
+
+class _WindowRunner:
+    """Runs windows of any size, whatever the model declares, with the weights of its making."""
+
+    def __init__(self, network: Network, outputs: tuple[str, ...], dtype: np.dtype[Any]) -> None:
+        (port,) = network.inputs
+        self._arguments, self._engine = (network, outputs, dtype), network._engine
+        self._name, self._outputs = port.name, outputs
+        self._slot = Slot("input", port._replace(shape=None), np.dtype(np.float32))
+        self._slot(np.empty(0, dtype))  # A lazy run would report a wrong type only much later.
+
+    def __call__(self, window: Array) -> list[Array]:
+        return self._engine.run({self._name: self._slot(window)}, self._outputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WindowRunner, self._arguments
 
 
 class Weights(Mapping[str, Array]):

@@ -69,7 +69,7 @@ class Builder:
         self,
         inputs: Mapping[str, Shape],
         reserved: Iterable[str],
-        blobs: Mapping[str, Any] | None,
+        blobs: Mapping[str, Sequence[Any]] | None,
         seed: int | None,
     ) -> None:
         self.nodes: list[Node] = []
@@ -158,7 +158,7 @@ class Builder:
         return self._literals[key]
 
     def _saved(self) -> Sequence[Any]:
-        return (self._blobs or {}).get(self._layer.name, ())  # type: ignore[no-any-return]
+        return (self._blobs or {}).get(self._layer.name, ())
 
     def _stored(self, index: int, shape: Shape, role: str) -> Array:
         if index >= len(saved := self._saved()):
@@ -203,7 +203,7 @@ class Builder:
         return self.add("Reshape", name, list(shape))
 
     def statistics(self, channels: int) -> tuple[str, str]:
-        """A batch norm's mean and variance. The file holds sums, and their count in a third blob."""
+        """A batch norm's mean and variance. The file holds sums, and then their count."""
         count = self._stored(2, (1,), "count").item() if self._saved() else 0
         factor = 1 / count if count else 0
         mean, variance = (self.weight(r, (channels,), 0.0, factor) for r in ("mean", "variance"))

@@ -43,9 +43,8 @@ def default_shapes(net: Any, layers: Sequence[Any], given: InputShape | None) ->
             if name not in found:
                 raise ValueError(f"input_shape names {name!r}, but the inputs are {list(found)}")
             found[name] = _checked(shape)
+    found |= {name: found[name] or found[images][:1] for name, images in batches.items()}
     for name, shape in found.items():
-        if not shape and name in batches:
-            shape = found[name] = found[batches[name]][:1]
         if min(shape, default=0) < 1:
             raise ModelError(
                 f"the file does not give the size of the input {name!r}: "

@@ -47,9 +47,10 @@ def parse(path: Path, types: Iterable[str]) -> tuple[Any, str | None]:
     text = path.read_text("utf-8-sig", "backslashreplace")
     note = None
     try:
-        net = _parse(path, text, lenient=False)
+        net = _parse(path, text)
     except ModelError as error:
-        net, note = _parse(path, text, lenient=True), str(error)
+        note = str(error)
+        net = _parse(path, text, note)
     if net.layer and net.layers:
         raise ModelError(f"{path} mixes 'layer' with the legacy 'layers'")
     _upgrade(net, {name.lower(): name for name in types} | _RENAMED)
@@ -58,7 +59,9 @@ def parse(path: Path, types: Iterable[str]) -> tuple[Any, str | None]:
     return net, note
 
 
-def _parse(path: Path, text: str, *, lenient: bool) -> Any:
+def _parse(path: Path, text: str, first_error: str | None = None) -> Any:
+    """The second attempt, after a `first_error`, skips unknown fields."""
+    lenient = first_error is not None
     try:
         return text_format.Parse(text, schema.prototxt()(), allow_unknown_field=lenient)
     except RecursionError:
@@ -66,7 +69,10 @@ def _parse(path: Path, text: str, *, lenient: bool) -> Any:
     except text_format.ParseError as error:
         line = error.GetLine() or text.count("\n") + 1
         problem = str(error).split(" : ", 1)[-1]
-        raise ModelError(f"{path}, line {line}: {problem[:200]}") from None
+        message = f"{path}, line {line}: {problem[:200]}"
+        if lenient and message != first_error:  # which is where a missing brace first shows
+            message += f" The cause may be at {first_error}"
+        raise ModelError(message) from None
 
 
 def _copy(source: Any, target: Any, renamed: dict[str, str]) -> None:
@@ -101,9 +107,9 @@ def _upgrade(net: Any, types: dict[str, str]) -> None:
             continue
         layer.name = old.layer.name
         # The oldest files pad in a layer of its own, before a convolution or a pooling.
-        if layer.type in ("Convolution", "Pooling") and layer.bottom[:1]:
-            if (padding := paddings.get(layer.bottom[0])) is not None:
-                layer.bottom[0], old.layer.pad = padding.bottom[0], padding.layer.pad
+        padding = paddings.get(layer.bottom[0]) if layer.bottom else None
+        if padding is not None and layer.type in ("Convolution", "Pooling"):
+            layer.bottom[0], old.layer.pad = padding.bottom[0], padding.layer.pad
         if layer.type in _V0_OPTIONS:
             _copy(old.layer, getattr(layer, _V0_OPTIONS[layer.type]), _V0_FIELDS)
 

@@ -19,10 +19,12 @@ from faltung.graph.model import Graph, Header, ModelError, Port
 from faltung.graph.primitives import Shape
 from faltung.workload import ShapeError
 
+_SUFFIXES = ".prototxt", ".pbtxt", ".txt", ".caffemodel"
 
-def recognises(path: str | os.PathLike[str]) -> bool:
-    """Whether a file's name says that it is Caffe's."""
-    return Path(path).suffix.lower() in (".prototxt", ".pbtxt", ".txt", ".caffemodel")
+
+def recognises(path: str | os.PathLike[str], weights: object = None) -> bool:
+    """Whether a file is Caffe's, by its name or because it comes with weights."""
+    return weights is not None or Path(path).suffix.lower() in _SUFFIXES
 
 
 def load(
