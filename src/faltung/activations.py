@@ -7,7 +7,7 @@ multiply `x` by a gate give NaN at minus infinity.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
@@ -67,10 +67,14 @@ class Formula(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Activation:
-    """A formula, its rough cost in vector instructions, and its default `alpha` if it takes one."""
+    """A formula, its rough cost in vector instructions, and its default `alpha` if it takes one.
+
+    `gradients` are those of `x` and of any `alpha`, as `elementwise.GRADIENTS` describes them.
+    """
 
     apply: Formula
     operations: int
+    gradients: tuple[Callable[..., Any], ...]
     default_alpha: float | None = None
 
 
@@ -78,16 +82,36 @@ def _relu(m: Math[T], x: T, _alpha: T) -> T:
     return m.maximum(x, 0.0)
 
 
+def _relu_gradient(m: Any, dy: Any, y: Any) -> Any:
+    return m.where(y > 0.0, dy, 0.0)
+
+
 def _relu6(m: Math[T], x: T, _alpha: T) -> T:
     return m.minimum(m.maximum(x, 0.0), 6.0)
+
+
+def _relu6_gradient(m: Any, dy: Any, y: Any) -> Any:
+    return m.where(y < 6.0, _relu_gradient(m, dy, y), 0.0)
 
 
 def _leaky_relu(m: Math[T], x: T, alpha: T) -> T:
     return m.where(x > 0.0, x, x * alpha)
 
 
+_LEAKY_RELU_GRADIENTS = (
+    lambda m, dy, x, alpha: m.where(x > 0.0, dy, dy * alpha),
+    lambda m, dy, x: m.where(x > 0.0, 0.0, dy * x),
+)
+
+
 def _elu(m: Math[T], x: T, alpha: T) -> T:
     return m.where(x > 0.0, x, alpha * m.expm1(x))
+
+
+_ELU_GRADIENTS = (
+    lambda m, dy, x, alpha: m.where(x > 0.0, dy, dy * alpha * m.exp(x)),
+    lambda m, dy, x: m.where(x > 0.0, 0.0, dy * m.expm1(x)),
+)
 
 
 def _sigmoid(m: Math[T], x: T, _alpha: T) -> T:
@@ -102,8 +126,18 @@ def _silu(m: Math[T], x: T, _alpha: T) -> T:
     return x / (1.0 + m.exp(-x))
 
 
+def _silu_gradient(m: Math[T], dy: T, x: T) -> T:
+    gate = _sigmoid(m, x, x)
+    return dy * gate * (1.0 + x * (1.0 - gate))
+
+
 def _gelu(m: Math[T], x: T, _alpha: T) -> T:
     return x * (m.erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+
+
+def _gelu_gradient(m: Math[T], dy: T, x: T) -> T:
+    density = m.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return dy * (m.erf(x * math.sqrt(0.5)) * 0.5 + 0.5 + x * density)
 
 
 def _hardswish(m: Math[T], x: T, _alpha: T) -> T:
@@ -111,15 +145,19 @@ def _hardswish(m: Math[T], x: T, _alpha: T) -> T:
     return x * (m.minimum(m.maximum(x + 3.0, 0.0), 6.0) * (1 / 6))
 
 
+def _hardswish_gradient(m: Any, dy: Any, x: Any) -> Any:
+    return m.where(x > -3.0, m.where(x < 3.0, dy * (x * (1 / 3) + 0.5), dy), 0.0)
+
+
 ACTIVATIONS: Mapping[str, Activation] = {
-    "relu": Activation(_relu, 1),
-    "relu6": Activation(_relu6, 2),
-    "leaky_relu": Activation(_leaky_relu, 3, default_alpha=0.01),
-    "prelu": Activation(_leaky_relu, 3, default_alpha=0.25),
-    "elu": Activation(_elu, 20, default_alpha=1.0),
-    "sigmoid": Activation(_sigmoid, 22),
-    "tanh": Activation(_tanh, 26),
-    "silu": Activation(_silu, 22),
-    "gelu": Activation(_gelu, 32),
-    "hardswish": Activation(_hardswish, 5),
+    "relu": Activation(_relu, 1, (_relu_gradient,)),
+    "relu6": Activation(_relu6, 2, (_relu6_gradient,)),
+    "leaky_relu": Activation(_leaky_relu, 3, _LEAKY_RELU_GRADIENTS, default_alpha=0.01),
+    "prelu": Activation(_leaky_relu, 3, _LEAKY_RELU_GRADIENTS, default_alpha=0.25),
+    "elu": Activation(_elu, 20, _ELU_GRADIENTS, default_alpha=1.0),
+    "sigmoid": Activation(_sigmoid, 22, (lambda _m, dy, y: dy * y * (1.0 - y),)),
+    "tanh": Activation(_tanh, 26, (lambda _m, dy, y: dy * (1.0 - y * y),)),
+    "silu": Activation(_silu, 22, (_silu_gradient,)),
+    "gelu": Activation(_gelu, 32, (_gelu_gradient,)),
+    "hardswish": Activation(_hardswish, 5, (_hardswish_gradient,)),
 }

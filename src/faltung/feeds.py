@@ -99,10 +99,10 @@ class Request:
     """A checked choice of the tensors to feed and of those to compute.
 
     `slots` has a check for each feed that is a tensor, and not a sequence or the like. `types` has
-    the position and type of each output whose type is declared.
+    the position and type of each output whose type is declared. `floats` is the model's float type.
     """
 
-    __slots__ = ("slots", "types")
+    __slots__ = ("floats", "slots", "types")
 
     def __init__(self, graph: Graph, fed: tuple[str, ...], outputs: tuple[str, ...]) -> None:
         declared = {port.name: port for port in (*graph.inputs, *graph.overridable)}
@@ -131,6 +131,7 @@ class Request:
                 return weight_slot(graph, name)
             return Slot("tensor", Port(name, None, None), floats)
 
+        self.floats = floats
         self.slots = [(name, slot(name)) for name in fed if name not in graph.containers]
         self.types = [
             (index, dtype)

@@ -73,13 +73,16 @@ def one_shot(options: Options, peers: Collection[str]) -> Contest:
     return Contest(tuple(entrants), tuple(ratios))
 
 
-def against_autograd(options: Options, peers: Collection[str]) -> Contest:
-    """Faltung in each memory format against PyTorch in whichever suits it better."""
+def against_autograd(
+    options: Options, peers: Collection[str], layouts: Collection[str] = ("NHWC", "NCHW")
+) -> Contest:
+    """Faltung in each of the `layouts` against PyTorch in whichever suits it better."""
     formats = replace(options, layout="NHWC"), replace(options, layout="NCHW")
     ours, theirs = (
         [Entrant(f"{engine.title} {each.layout}", engine, each) for each in formats]
         for engine in (Faltung, Autograd)
     )
+    ours = [entrant for entrant in ours if entrant.options.layout in layouts]
     if "torch" not in peers:
         return Contest(tuple(ours), ())
     rivals = tuple(entrant.name for entrant in theirs)

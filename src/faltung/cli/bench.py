@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from faltung.bench import contest, latency, networks, training
+from faltung.bench import backward, contest, int8, latency, networks, training
 from faltung.bench.engines import PEERS, installed_peers
 from faltung.bench.model import Options
 from faltung.bench.network import network_task
@@ -31,11 +31,14 @@ _MODES: dict[str, Sequence[str]] = {
     "latency": ["latency"],
     "grad-input": ["3x3"],
     "grad-weight": ["3x3"],
+    "backward": ["vgg16"],
     "training": list(TRAINING_SHAPES),
     "compiled": list(TRAINING_SHAPES),
+    "int8": int8.NETWORKS,
 }
 _GRADIENTS = "grad-input", "grad-weight"
 _INSIDE_PYTORCH = "training", "compiled"
+_OF_MODULES = *_INSIDE_PYTORCH, "backward"
 _TARGETS = (
     f"a layer such as {EXAMPLE}, an ONNX file, a network ({', '.join(networks.NETWORKS)}) "
     f"or a suite ({', '.join(dict.fromkeys([*NETWORK_SUITES, *SUITES, *_MODES]))})"
@@ -74,6 +77,8 @@ def bench(
     workloads = [replace(workload, batch=batch or workload.batch) for workload in workloads]
     if mode in _GRADIENTS:
         tasks = [contest.gradient_task(w, of_weights=mode == "grad-weight") for w in workloads]
+    elif mode == "int8":
+        tasks = [int8.layer_task(workload) for workload in workloads]
     else:
         tasks = [contest.layer_task(workload) for workload in workloads]
     chosen = _choose_peers(peers)
@@ -91,6 +96,12 @@ def bench(
         show = show_network_latency
     elif mode == "latency":
         report, show = _latency(workloads, options, timeout), show_latency
+    elif mode == "backward":
+        if len(shapes) > 1:
+            raise ValueError("backward takes at most one --shape")
+        tasks = [backward.backward_task(name, *shapes) for name in models]
+        match = contest.against_autograd(options, chosen, layouts=("NCHW",))
+        report, show = _race("network", tasks, match, rounds, timeout), show_race
     elif mode == "training":
         tasks = [
             training.training_task(name, shapes[0] if shapes else TRAINING_SHAPES.get(name))
@@ -98,6 +109,13 @@ def bench(
         ]
         match = contest.against_autograd(options, chosen)
         report, show = _training(tasks, match, rounds, timeout), show_training
+    elif mode == "int8":
+        lossy = bool(models) and algorithm == "calibrated"
+        winograd = "calibrated" if lossy else "exact"
+        tasks += [int8.quantized_network_task(model, shapes, winograd) for model in models]
+        match = int8.against_peers(Options(options.threads) if lossy else options, chosen)
+        kind = "network" if models else "layer"
+        report, show = _race(kind, tasks, match, rounds, timeout), show_race
     else:
         if mode in _GRADIENTS:
             match = contest.against_autograd(options, chosen)
@@ -137,7 +155,8 @@ def _select(targets: Sequence[str]) -> tuple[str | None, list[Workload], list[st
         if target in SUITES:
             workloads += SUITES[target]
         elif target in NETWORK_SUITES:
-            models += NETWORK_SUITES[target]
+            usual = mode == "int8" and target == "networks"
+            models += int8.NETWORKS if usual else NETWORK_SUITES[target]
         elif (
             networks.is_named(target) or target.lower().endswith(".onnx") or Path(target).is_file()
         ):
@@ -146,12 +165,12 @@ def _select(targets: Sequence[str]) -> tuple[str | None, list[Workload], list[st
             workloads.append(parse_workload(target))
         else:
             raise ValueError(f"{target!r} is not {_TARGETS}")
-    if mode in _INSIDE_PYTORCH:
+    if mode in _OF_MODULES:
         if workloads or any(
             not networks.is_named(m) or networks.describe(m).packaged for m in models
         ):
             raise ValueError(f"{mode} takes only the named networks that are PyTorch modules")
-    elif models and (workloads or modes - {"latency"}):
+    elif models and (workloads or modes - {"latency", "int8"}):
         raise ValueError("networks and layers are measured differently: choose one kind")
     return mode, list(dict.fromkeys(workloads)), list(dict.fromkeys(models))
 

@@ -87,7 +87,7 @@ def parameters(nodes: Iterable[Node], weights: Collection[str]) -> frozenset[str
         if operator := lookup(node):
             read.update(name for i, name in enumerate(node.inputs) if i in operator.parameters)
         known = all(name in static or name in weights for name in _reads(node))
-        if (operator and operator.reads_only_shapes) or (known and not _is_random(node)):
+        if (operator and operator.reads_only_shapes) or (known and not is_random(node)):
             static.update(node.outputs)
     return frozenset((read | static) - {""})
 
@@ -168,14 +168,15 @@ def _inner_operators(graphs: Iterable[Any]) -> Iterator[str]:
             yield from _inner_operators(attribute.g for attribute in node.attribute)
 
 
-def _is_random(node: Node) -> bool:
+def is_random(node: Node) -> bool:
+    """Whether its results may differ from run to run."""
     return node.op in _RANDOM or not _RANDOM.isdisjoint(_inner_operators(node.attributes.values()))
 
 
 def _fold(node: Node, inputs: Mapping[str, Tensor]) -> Sequence[Tensor] | None:
     """The reference's results as constants, or None if they are not constant tensors."""
     given = list(inputs.values())
-    if any(x.constant is None for x in given) or _is_random(node):
+    if any(x.constant is None for x in given) or is_random(node):
         return None
 
     def check(elements: int) -> None:

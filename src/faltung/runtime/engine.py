@@ -21,6 +21,7 @@ from faltung.graph.constants import Array, Constant
 from faltung.graph.model import Graph, Node
 from faltung.graph.primitives import Supplied
 from faltung.graph.trace import Call, Tensor
+from faltung.runtime.calibration import decode
 from faltung.runtime.lowering import Lowering, Options, Piece
 from faltung.runtime.supplies import Supplies
 
@@ -214,7 +215,7 @@ class Engine:
         algorithm: str = "auto",
         tracer: Tracer = segments.trace_segment,
     ) -> None:
-        options = Options(host(), machine.thread_count(threads), algorithm)
+        options = Options(host(), machine.thread_count(threads), algorithm, decode(graph))
         self.threads = options.threads
         self._route = functools.lru_cache(_KEPT_ROUTES)(
             functools.partial(_Route, graph, options, tracer)

@@ -147,7 +147,8 @@ def swish(t: Trace, node: Node, x: Tensor) -> Tensor:
 def softplus(t: Trace, _node: Node, x: Tensor) -> Tensor:
     # The exponential of -|x| cannot overflow.
     small = t.compute("exp", t.compute("negative", t.compute("abs", x)))
-    return t.compute("add", t.compute("relu", x), t.compute("log", t.compute("add", small, 1)))
+    large = t.compute("maximum", x, 0)  # whose gradient at 0 is a half, unlike a ReLU's
+    return t.compute("add", large, t.compute("log", t.compute("add", small, 1)))
 
 
 @operator("Mish")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 from faltung.graph.model import Node
@@ -36,7 +36,8 @@ _REDUCTIONS: dict[str, Kind] = {
 _WIDEST_LRN = 64
 
 
-def _reduce(t: Trace, kind: Kind, x: Tensor, axes: Iterable[int]) -> Tensor:
+def reduced(t: Trace, kind: Kind, x: Tensor, axes: Iterable[int]) -> Tensor:
+    """`x` with a size of 1 along the sorted `axes`."""
     axes = tuple(axis for axis in axes if x.shape[axis] != 1)
     if any(x.shape[axis] == 0 for axis in axes):
         raise NotNativeError
@@ -53,7 +54,7 @@ def reduce(t: Trace, node: Node, x: Tensor, chosen: Tensor | None = None) -> Ten
         x = raised(t, x, 2)
     elif node.op == "ReduceL1":
         x = t.compute("abs", x)
-    y = _reduce(t, _REDUCTIONS[node.op], x, axes)
+    y = reduced(t, _REDUCTIONS[node.op], x, axes)
     if node.op == "ReduceL2":
         y = t.compute("sqrt", y)
     if integer(node, "keepdims", 1):
@@ -64,7 +65,29 @@ def reduce(t: Trace, node: Node, x: Tensor, chosen: Tensor | None = None) -> Ten
 @operator("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(t: Trace, node: Node, x: Tensor) -> Tensor:
     check_rank(x, 2)
-    return _reduce(t, "max" if node.op == "GlobalMaxPool" else "mean", x, range(2, len(x.shape)))
+    return reduced(t, "max" if node.op == "GlobalMaxPool" else "mean", x, range(2, len(x.shape)))
+
+
+def _below_maximum(t: Trace, x: Tensor, axes: Sequence[int]) -> Tensor:
+    with t.without_gradient():  # A softmax does not depend on the shift.
+        top = reduced(t, "max", x, axes)
+    return t.compute("subtract", x, top)
+
+
+def log_softmax(t: Trace, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The logarithm of the softmax over some axes."""
+    shifted = _below_maximum(t, x, axes)
+    powers = t.compute("exp", shifted)
+    # Beside the maximum's 1, small powers would be rounded away, and a confident result would be
+    # exactly 0. They are summed apart, and what the total loses of them corrects the logarithm.
+    with t.without_gradient():
+        tops = t.compute("relu", t.compute("affine", powers, 2.0, -1.0))
+    large, small = (reduced(t, "sum", p, axes) for p in (tops, t.compute("subtract", powers, tops)))
+    total = t.compute("add", large, small)
+    with t.without_gradient():
+        lost = t.compute("add", t.compute("subtract", large, total), small)
+        correction = t.compute("divide", lost, total)
+    return t.compute("subtract", shifted, t.compute("add", t.compute("log", total), correction))
 
 
 @operator("Softmax", "LogSoftmax")
@@ -72,18 +95,10 @@ def softmax(t: Trace, node: Node, x: Tensor) -> Tensor:
     rank, flattens = len(x.shape), node.opset < 13
     axis = axis_of(integer(node, "axis", 1 if flattens else -1), rank)
     axes = range(axis, rank if flattens else axis + 1)
-    shifted = t.compute("subtract", x, _reduce(t, "max", x, axes))
-    powers = t.compute("exp", shifted)
-    if node.op == "Softmax":
-        return t.compute("divide", powers, _reduce(t, "sum", powers, axes))
-    # Beside the maximum's 1, small powers would be rounded away, and a confident result would be
-    # exactly 0. They are summed apart, and what the total loses of them corrects the logarithm.
-    tops = t.compute("relu", t.compute("affine", powers, 2.0, -1.0))
-    large, small = (_reduce(t, "sum", p, axes) for p in (tops, t.compute("subtract", powers, tops)))
-    total = t.compute("add", large, small)
-    lost = t.compute("add", t.compute("subtract", large, total), small)
-    logarithm = t.compute("add", t.compute("log", total), t.compute("divide", lost, total))
-    return t.compute("subtract", shifted, logarithm)
+    if node.op == "LogSoftmax":
+        return log_softmax(t, x, axes)
+    powers = t.compute("exp", _below_maximum(t, x, axes))
+    return t.compute("divide", powers, reduced(t, "sum", powers, axes))
 
 
 def _per_channel(t: Trace, name: str, vector: Tensor, x: Tensor) -> Tensor:
@@ -98,14 +113,16 @@ def _deviation(t: Trace, node: Node, variance: Tensor) -> Tensor:
 @operator("BatchNormalization")
 def batch_norm(
     t: Trace, node: Node, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
-) -> Tensor:
-    if integer(node, "training_mode", 0) or len(x.shape) == 1:
+) -> Tensor | tuple[Tensor, ...]:
+    if len(x.shape) == 1:
         raise NotNativeError
     check_rank(x, 2)
     spatial = integer(node, "spatial", 1)
     vectors = scale, bias, mean, variance
     for name, vector in zip(("scale", "bias", "mean", "variance"), vectors, strict=True):
         check_shape(f"the {name}", vector, x.shape[1:2] if spatial else x.shape[1:])
+    if integer(node, "training_mode", 0):
+        return _normalize_batch(t, node, x, *vectors)
 
     def coefficients() -> tuple[Tensor, Tensor]:
         shape = (1, *scale.shape) + (1,) * (len(x.shape) - len(scale.shape) - 1)
@@ -115,6 +132,26 @@ def batch_norm(
 
     key = node, len(x.shape), x.dtype
     return t.compute("affine", x, *remembered(key, vectors, coefficients))
+
+
+def _normalize_batch(
+    t: Trace, node: Node, x: Tensor, scale: Tensor, bias: Tensor, *running: Tensor
+) -> tuple[Tensor, ...]:
+    """By the batch's own mean and variance, which also update the `running` ones."""
+    axes, momentum = (0, *range(2, len(x.shape))), number(node, "momentum", 0.9)
+    mean = reduced(t, "mean", x, axes)
+    centred = t.compute("subtract", x, mean)
+    variance = reduced(t, "mean", raised(t, centred, 2), axes)
+    gain, offset = _per_channel(t, "the scale", scale, x), _per_channel(t, "the bias", bias, x)
+    results = [
+        t.compute(
+            "affine", centred, t.compute("divide", gain, _deviation(t, node, variance)), offset
+        )
+    ]
+    for old, new in zip(running, (mean, variance), strict=True):
+        share = t.reshape(t.compute("multiply", new, 1 - momentum), old.shape).cast(old.dtype)
+        results.append(t.compute("affine", old, momentum, share))
+    return tuple(results)
 
 
 def _moments(
@@ -134,11 +171,11 @@ def _normalize_groups(
     batch, channels = x.shape[:2]
 
     def average(values: Tensor) -> Tensor:
-        means = _reduce(t, "mean", values, range(2, len(x.shape)))
+        means = reduced(t, "mean", values, range(2, len(x.shape)))
         if groups == channels:
             return means
         grouped = t.reshape(means, (batch, groups, channels // groups))
-        spread = t.apply(Broadcast(grouped.shape), _reduce(t, "mean", grouped, (2,)))
+        spread = t.apply(Broadcast(grouped.shape), reduced(t, "mean", grouped, (2,)))
         return t.reshape(spread, means.shape)
 
     mean, deviation = _moments(t, node, x, average)
@@ -175,7 +212,7 @@ def layer_norm(
     t: Trace, node: Node, x: Tensor, scale: Tensor, bias: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     axes = range(axis_of(integer(node, "axis", -1), len(x.shape)), len(x.shape))
-    mean, deviation = _moments(t, node, x, lambda values: _reduce(t, "mean", values, axes))
+    mean, deviation = _moments(t, node, x, lambda values: reduced(t, "mean", values, axes))
     inverse = t.compute("reciprocal", deviation)
     y = t.compute("multiply", t.compute("subtract", x, mean), inverse)
     check_broadcasts("the scale", scale, x.shape)
