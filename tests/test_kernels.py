@@ -133,11 +133,11 @@ def largest_frame(assembly):
     return max(frames)
 
 
-def tile_loops(assembly):
+def tile_loops(assembly, product=PRODUCT):
     """The loops of one basic block that both multiply and fetch weights ahead."""
     blocks = re.findall(r"(?ms)^(\.LBB\w+):(.*?)(?=^\.L)", assembly)
     loops = [body[: body.index(f"{label}\n")] for label, body in blocks if f"{label}\n" in body]
-    return [loop for loop in loops if PRODUCT.search(loop) and re.search("prefetch|prfm", loop)]
+    return [loop for loop in loops if product.search(loop) and re.search("prefetch|prfm", loop)]
 
 
 def test_the_layers_cover_the_kernels():

@@ -180,8 +180,9 @@ class Builder:
             name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
             return total + self.call(f"llvm.x86.{name}", total.type, x, w)
         products = x.to(INT32) * w.to(INT32)
-        even, odd = (products.shuffle(list(range(first, x.type.lanes, 2))) for first in (0, 1))
-        return total + (even + odd)
+        halves = (products.shuffle(list(range(first, first + 4))) for first in (0, 4))
+        # Out of order, a tile's products would all be live at once, and spill.
+        return self.in_order(total + self.call("llvm.aarch64.neon.addp.v4i32", total.type, *halves))
 
     def in_order(self, vector: Value) -> Value:
         """The same vector, computed after all earlier ones that went through here.
