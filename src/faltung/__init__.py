@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from faltung.network import Network, load
     from faltung.quantization import quantize
     from faltung.session import InferenceSession
+    from faltung.tiling import TilingError
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Network",
     "QuantizedConv2d",
     "ShapeError",
+    "TilingError",
     "conv2d",
     "conv2d_grad_input",
     "conv2d_grad_weight",
@@ -44,6 +46,7 @@ _LAZY = {
     "InferenceSession": "faltung.session",
     "ModelError": "faltung.graph.model",
     "Network": "faltung.network",
+    "TilingError": "faltung.tiling",
     "load": "faltung.network",
     "quantize": "faltung.quantization",
 }

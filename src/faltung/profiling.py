@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from faltung.runtime.engine import Timing
+from faltung.terminal import printable, table_text
 
 _HEADINGS = "layer", "operation", "algorithm", "output", "ms", "of time", "GFLOP/s", "of peak"
 _TEXT_COLUMNS = 4
@@ -36,26 +32,20 @@ class Profile:
         return sum(step.seconds for step in self.steps)
 
     def __repr__(self) -> str:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-        for index, heading in enumerate(_HEADINGS):
-            table.add_column(heading, justify="left" if index < _TEXT_COLUMNS else "right")
         total = self.seconds
-        for step in self.steps:
-            table.add_row(
+        rows = [
+            [
                 _title(step.nodes),
-                _printable(step.operation),
+                printable(step.operation),
                 step.algorithm if step.native else "NumPy",
                 "x".join(map(str, step.shape)),
                 *self._figures(step.flops, step.seconds, total),
-            )
+            ]
+            for step in self.steps
+        ]
         flops = sum(step.flops for step in self.steps)
-        table.add_row("total", "", "", "", *self._figures(flops, total, total))
-        text = io.StringIO()
-        console = Console(
-            file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False
-        )
-        console.print(table)
-        return text.getvalue().rstrip()
+        rows.append(["total", "", "", "", *self._figures(flops, total, total)])
+        return table_text(rows, _HEADINGS, _TEXT_COLUMNS)
 
     def _figures(self, flops: float, seconds: float, total: float) -> list[str]:
         figures = [f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}" if total else ""]
@@ -66,12 +56,7 @@ class Profile:
 
 def _title(nodes: tuple[str, ...]) -> str:
     """The first node, and how many more were fused with it."""
-    name = _printable(nodes[0]) if nodes else ""
+    name = printable(nodes[0]) if nodes else ""
     if len(name) > _NAME_WIDTH:  # Exporters' names differ most at the end.
         name = f"...{name[3 - _NAME_WIDTH :]}"
     return f"{name} +{len(nodes) - 1}" if len(nodes) > 1 else name
-
-
-def _printable(text: str) -> str:
-    """Keeps a model's names from steering a terminal."""
-    return text if text.isprintable() else repr(text)

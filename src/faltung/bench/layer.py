@@ -83,7 +83,7 @@ class Layer:
             steps = [partial(conv2d, w=w, bias=b, **arguments) for w, b in self._parameters()]
         return Runner(
             lambda: [self._apply(steps, x).transpose(to_nchw)],
-            lambda: _algorithm(layers[0].explain(x.shape)),
+            lambda: named_algorithm(layers[0].explain(x.shape)),
         )
 
     def to_torch(self, memory_format: torch.memory_format) -> TorchModule:
@@ -167,7 +167,8 @@ def _order(source: str, target: str) -> list[int]:
     return [source.index(letter) for letter in target]
 
 
-def _algorithm(explanation: str) -> str:
+def named_algorithm(explanation: str) -> str:
+    """The algorithm that a layer's `explain` names."""
     return str(re.findall(r"^algorithm +(.+)", explanation, re.MULTILINE)[0])
 
 

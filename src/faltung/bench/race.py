@@ -31,6 +31,11 @@ _TURN_RUNS = 2
 _WAKE_SECONDS = 0.1
 
 
+def _largest_error(y: Array, expected: NDArray[Any]) -> float:
+    right = np.asarray(expected, np.float64)
+    return float(np.abs(y - right).max(initial=0) / (np.abs(right).max(initial=0) or 1))
+
+
 @dataclass(frozen=True)
 class Task:
     """One row of a report. It costs the time of `timed`, less that of `frame`, over `copies`."""
@@ -46,6 +51,8 @@ class Task:
     turn_seconds: float = 0.03
     absent: tuple[type[Engine[Any]], ...] = ()
     """Engines that have no way to be given this task."""
+    error: Callable[[Array, NDArray[Any]], float] = _largest_error
+    loose_tolerance: float = _LOOSE_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class Entrant:
     def tolerance(self, task: Task) -> float:
         """The largest error that counts as a right answer."""
         promised = self.ours and self.options.algorithm == "auto"
-        return task.tolerance if promised else _LOOSE_TOLERANCE
+        return task.tolerance if promised else task.loose_tolerance
 
 
 @dataclass
@@ -110,7 +117,7 @@ def race(
                     warm_up = 0
                 else:
                     y, result = worker.call(_prepare, entrant, task)
-                    row[entrant.name] = _judge(result, y, answer, entrant.tolerance(task))
+                    row[entrant.name] = _judge(result, y, answer, entrant.tolerance(task), task)
             except WorkerError as error:
                 result.failure = str(error)
             advance()
@@ -142,7 +149,11 @@ def race(
 
 
 def _judge(
-    result: Result, outputs: Sequence[Array], expected: Sequence[NDArray[Any]], tolerance: float
+    result: Result,
+    outputs: Sequence[Array],
+    expected: Sequence[NDArray[Any]],
+    tolerance: float,
+    task: Task,
 ) -> Result:
     shapes, right = ([np.shape(y) for y in arrays] for arrays in (outputs, expected))
     if shapes != right:
@@ -152,15 +163,10 @@ def _judge(
     elif not all(np.isfinite(y).all() for y in outputs):
         result.failure = "wrong answer: not finite"
     else:
-        result.error = max(map(_error, outputs, expected))
+        result.error = max(map(task.error, outputs, expected))
         if result.error > tolerance:
             result.failure = f"wrong answer: error {result.error:.1e} is above {tolerance:.0e}"
     return result
-
-
-def _error(y: Array, expected: NDArray[Any]) -> float:
-    right = np.asarray(expected, np.float64)
-    return float(np.abs(y - right).max(initial=0) / (np.abs(right).max(initial=0) or 1))
 
 
 def _conclude(result: Result, copies: int) -> None:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import typer
-from rich import box
 from rich.console import Console
-from rich.progress import Progress
-from rich.table import Table
+
+from faltung.terminal import progress as progress
+from faltung.terminal import table
 
 Report = dict[str, Any]
 
@@ -35,21 +34,5 @@ def print_table(
     rows: Iterable[Sequence[str]], headings: Sequence[str] = (), *, text_columns: int = 1
 ) -> None:
     """Print cells as plain text, never cut short. Those after `text_columns` align right."""
-    table = Table(box=box.SIMPLE_HEAD, show_header=bool(headings), show_edge=False, padding=0)
-    for index, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if index < text_columns else "right")
-    for row in rows:
-        table.add_row(*row)
-    Console(width=1000, markup=False, emoji=False, highlight=False).print(table)
-
-
-@contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[], None]]:
-    """Show a bar on a terminal, and give the function that advances it by one step."""
-    console = Console(stderr=True)
-    # With no refreshing thread, nothing is drawn while a measurement runs.
-    with Progress(
-        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task(description, total=total)
-        yield lambda: bar.update(task, advance=1, refresh=True)
+    cells = table(rows, headings, text_columns)
+    Console(width=1000, markup=False, emoji=False, highlight=False).print(cells)

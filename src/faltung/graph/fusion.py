@@ -46,6 +46,7 @@ class Unit:
     operands: tuple[Tensor, ...]
     output: Tensor
     nodes: tuple[Node, ...]
+    owner: Node  # of the primitive, or else the first node
 
     @property
     def flops(self) -> int:
@@ -82,7 +83,8 @@ def _unit(calls: list[Call]) -> Unit:
         )
     )
     inputs = anchor.inputs if anchor is not None and not reduces else ()
-    return Unit(anchor and anchor.primitive, inputs, program, tuple(operands), output, nodes)
+    primitive, owner = anchor and anchor.primitive, (anchor or calls[0]).node
+    return Unit(primitive, inputs, program, tuple(operands), output, nodes, owner)
 
 
 @dataclass(slots=True, eq=False)

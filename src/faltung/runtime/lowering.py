@@ -149,7 +149,7 @@ class Lowering:
         if not isinstance(unit.primitive, primitives.INTEGER_PRODUCTS):
             kind = partial(Convolution, rectified=unit.inputs[0] in self._rectified)
             return self._scheduled(kind, workload, unit, algorithm)
-        calibration = self._options.calibrations.get(unit.nodes[0].name)
+        calibration = self._options.calibrations.get(unit.owner.name)
         layer = IntegerLayer(unit, workload, self._options.target, algorithm, (), calibration)
         self._integers[layer.kernels] = layer
         return layer.kernels

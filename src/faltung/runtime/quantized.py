@@ -9,6 +9,7 @@ import numpy as np
 
 from faltung.cpu.convolution import Convolution, TransposedConvolution
 from faltung.cpu.convolution.base import Weights
+from faltung.cpu.convolution.calibrated import CalibratedConvolution, Calibration
 from faltung.cpu.convolution.integer import IntegerConvolution, IntegerWeights
 from faltung.cpu.convolution.transposed import Part
 from faltung.cpu.jit.target import Target
@@ -36,6 +37,7 @@ class IntegerLayer:
         target: Target,
         algorithm: str,
         phases: tuple[Phase, ...] = (),
+        calibration: Calibration | None = None,
     ) -> None:
         w, zero_point = unit.inputs[1].constant, unit.inputs[3].constant
         assert w is not None
@@ -51,7 +53,13 @@ class IntegerLayer:
             down, across = (slice(last, None, -step) for last, step in taps)
             return IntegerWeights(w.value.transpose(1, 2, 3, 0)[:, down, across], zero_point.value)
 
-        self.kernels = _kernels(workload, self._kept(IntegerWeights, as_ohwi), target, algorithm)
+        weights = self._kept(IntegerWeights, as_ohwi)
+        # A feed may stand in for the zero point that was calibrated with.
+        if calibration and (x_zero_point := unit.inputs[2].constant) is not None:
+            calibration = calibration._replace(zero_point=x_zero_point.value.ravel()[0])
+        else:
+            calibration = None
+        self.kernels = _kernels(workload, weights, target, algorithm, calibration)
 
     def _kept(self, name: Hashable, make: Callable[[], T]) -> T:
         if (key := (self._key, name)) not in self._store:
@@ -69,10 +77,16 @@ class IntegerLayer:
 
 
 def _kernels(
-    workload: Workload, weights: IntegerWeights, target: Target, algorithm: str
+    workload: Workload,
+    weights: IntegerWeights,
+    target: Target,
+    algorithm: str,
+    calibration: Calibration | None,
 ) -> IntegerConvolution:
     """The one place that chooses how a layer multiplies its integers."""
     try:
+        if calibration and algorithm == "auto":
+            return CalibratedConvolution(workload, weights, target, calibration)
         return IntegerConvolution(workload, weights, target, algorithm)
     except UnservedError:
         return IntegerConvolution(workload, weights, target, "auto")
