@@ -278,7 +278,7 @@ def test_resize(transform, method):
         single("Gather", X, ints(1, 0), axis=1),
         single("Cast", X, to=TensorProto.INT32),
         single("Div", ints(-7, 7), ints(2)),
-        single("DequantizeLinear", np.int8([-3, 5]), np.float32(0.5), np.int8(1), opset=13),
+        single("DequantizeLinear", np.int16([-3, 5]), np.float32(0.5), np.int16(1), opset=21),
     ],
     ids=op_of,
 )

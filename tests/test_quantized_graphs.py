@@ -40,9 +40,11 @@ STEM = f"s = Conv{SAME}(x, first, bias); a = Relu(s); "
 # What follows the stem, and its steps. Quantizing the image is one more, and so is the stem.
 BODIES = {
     "residual": (
-        f"b = Conv{SAME}(a, w, bias); c = Add(b, a); d = Relu(c);"
-        "e = Conv<strides = [2, 2]>(d, v, bias);"
-        "f = Conv<strides = [2, 2]>(d, u); g = Add(e, f); y = Relu(g)",
+        (
+            f"b = Conv{SAME}(a, w, bias); c = Add(b, a); d = Relu(c);"
+            "e = Conv<strides = [2, 2]>(d, v, bias);"
+            "f = Conv<strides = [2, 2]>(d, u); g = Add(e, f); y = Relu(g)"
+        ),
         3,
     ),
     "classifier": (
@@ -50,14 +52,18 @@ BODIES = {
         3,
     ),
     "unet": (
-        f"b = MaxPool{HALVE}(a); c = ConvTranspose<strides = [2, 2]>(b, up, bias);"
-        f"d = Concat<axis = 1>(a, c); y = Conv{SAME}(d, joined)",
+        (
+            f"b = MaxPool{HALVE}(a); c = ConvTranspose<strides = [2, 2]>(b, up, bias);"
+            f"d = Concat<axis = 1>(a, c); y = Conv{SAME}(d, joined)"
+        ),
         3,
     ),
     "overlapping": (f"y = ConvTranspose<strides = [2, 2], {SAME[1:]}(a, overlapping, bias)", 1),
     "mobile": (
-        f"b = Conv<group = 16, {SAME[1:]}(a, depthwise, bias); c = Clip(b, zero, six);"
-        "y = Conv(c, v)",
+        (
+            f"b = Conv<group = 16, {SAME[1:]}(a, depthwise, bias); c = Clip(b, zero, six);"
+            "y = Conv(c, v)"
+        ),
         2,
     ),
     "padded": ("b = Pad(a, pads); y = Conv(b, w)", 1),
@@ -268,7 +274,12 @@ def test_a_scale_of_the_wrong_length_is_refused():
 @pytest.mark.parametrize("algorithm", ["direct", "winograd2"])
 @pytest.mark.parametrize(
     "product",
-    [f"Conv{SAME}(x, w)", f"Conv<group = 16, {SAME[1:]}(x, depthwise)", "MatMul(x, x)"],
+    [
+        f"Conv{SAME}(x, w)",
+        f"Conv<group = 4, {SAME[1:]}(x, narrow)",
+        f"Conv<group = 16, {SAME[1:]}(x, depthwise)",
+        "MatMul(x, x)",
+    ],
 )
 def test_float_products_store_bytes_from_their_epilogue(product, algorithm):
     rng = np.random.default_rng(0)
@@ -279,6 +290,6 @@ def test_float_products_store_bytes_from_their_epilogue(product, algorithm):
     x[..., :12, :] = 0  # Winograd treats blank tiles apart.
     text = f"""g (float[1, 16, 24, 24] x) => (uint8[] y) {{
         a = {product} y = QuantizeLinear(a, s, z) }}"""
-    model = make(text, w=w, depthwise=depthwise, s=np.float32(1), z=np.uint8(100))
+    model = make(text, w=w, narrow=w[:4, :4], depthwise=depthwise, s=np.float32(1), z=np.uint8(100))
     y = fl.load(model, algorithm=algorithm)(x)
     np.testing.assert_array_equal(y, oracle(model, {"x": x})[0], strict=True)

@@ -58,7 +58,7 @@ def planar(
 
     `x` holds its padding, and can be read for whole slabs.
     """
-    lanes, down, (_, channels, rows, columns) = k.lanes(y.element), slab.down, region
+    lanes, down, (_, channels, rows, columns) = k.lanes(x.element), slab.down, region
     cells = list(itertools.product(range(down.outputs), range(slab.vectors)))
     with (
         k.loop(*region.images) as image,
@@ -69,7 +69,7 @@ def planar(
         group = channel // group_outputs
         kernel = w.base + group * group_stride + channel % group_outputs * w.strides[0]
         corner = x.at(image, group * w.shape[3], row * height.stride - height.before)
-        sums = {cell: Variable(k.constant(0, y.element.times(lanes))) for cell in cells}
+        sums = {cell: Variable(k.constant(0, x.element.times(lanes))) for cell in cells}
         with (
             k.loop(0, w.shape[3], never_empty=True) as c,
             k.loop(0, height.kernel, down.kernel, never_empty=True) as first,
@@ -85,7 +85,7 @@ def planar(
                     sums[r, v].set(k.in_order(k.multiply_add(inputs, weights[i], sums[r, v].get())))
 
         # The sums go through memory, so that a short loop can finish those inside the region.
-        totals = k.stack(y.element.times(lanes), len(cells))
+        totals = k.stack(x.element.times(lanes), len(cells))
         for number, cell in enumerate(cells):
             (totals + number * lanes).store(sums[cell].get())
         inside = Span(column, k.minimum(column + slab.vectors * lanes, columns.stop))
