@@ -76,14 +76,16 @@ def arrays(net, *layers):
 
 @public
 @pytest.mark.parametrize("path", sorted(DATA.glob("*/*.prototxt")), ids=lambda path: path.stem)
-def test_public_files_load(path):
+def test_public_files_load_and_analyse(path):
     shape = None
     if "train_test" in path.name:
         shape = (2, 3, 32, 32) if "cifar" in path.name else (2, 1 + ("siam" in path.name), 28, 28)
     for phase in ("train", "test") if "train" in path.name else ("test",):
-        graph = fl.load(path, phase=phase, input_shape=shape).graph
-        assert graph.weights
-        assert bool(graph.losses) == ("train" in path.name)
+        net = fl.load(path, phase=phase, input_shape=shape)
+        assert bool(net.graph.losses) == ("train" in path.name)
+        analysis = net.analyze()
+        for port in net.outputs:
+            assert len(analysis[port.name].shape) == len(port.shape)
 
 
 @public
@@ -148,8 +150,10 @@ def test_legacy_layers_pad_and_share():
         INPUT,
         'input: "data" input_shape { dim: 1 dim: 2 dim: 8 dim: 8 }',
         'layer { type: "Input" top: "data" input_param { shape: { dim: [1, 2, 8, 8] } } }',
-        'layer { type: "MemoryData" top: "data" '
-        "memory_data_param { channels: 2 height: 8 width: 8 } }",
+        (
+            'layer { type: "MemoryData" top: "data" '
+            "memory_data_param { channels: 2 height: 8 width: 8 } }"
+        ),
     ],
 )
 def test_ways_to_declare_an_input(declaration):

@@ -68,7 +68,7 @@ def convert(
 
 
 def _onnx_shapes(graph: Graph, first: Shape | None) -> dict[str, Shape]:
-    shapes = {}
+    shapes: dict[str, Shape] = {}
     for port in graph.inputs:
         if first and not shapes:
             shapes[port.name] = first
