@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import run_script
+from helpers import expected_sums, fact, random_bytes, run_script
 from test_kernels import (
     FENCED_SCRATCH,
     STACK_VECTOR,
@@ -15,10 +15,11 @@ from test_kernels import (
     tile_loops,
 )
 
+import faltung as fl
 from faltung.cpu.convolution import IntegerConvolution, IntegerWeights
 from faltung.cpu.convolution.calibrated import CalibratedConvolution, Calibration
 from faltung.cpu.jit import compiler
-from faltung.cpu.jit.target import cross, runnable_isas
+from faltung.cpu.jit.target import cross, host, runnable_isas
 from faltung.cpu.kernels.epilogue import Epilogue, Operand
 from faltung.cpu.plan import Program, View
 from faltung.elementwise import Program as Formula
@@ -42,10 +43,14 @@ LAYERS = {
 }
 
 
+def target_named(name):
+    isa, *features = name.split("+")
+    return dataclasses.replace(cross(isa), features=cross(isa).features | set(features))
+
+
 def check_code(name):
     """Compile each kind of integer layer, from int8 to uint8."""
-    isa, *features = name.split("+")
-    target = dataclasses.replace(cross(isa), features=cross(isa).features | set(features))
+    target = target_named(name)
     one, zero_point = (View.of(np.ones((1, 1, 1, 1), dtype)) for dtype in (np.float32, np.int8))
     for algorithm, text in LAYERS.items():
         workload = parse_workload(text)
@@ -121,3 +126,21 @@ def test_kernels_stay_inside_arrays_and_scratch(name, monkeypatch):
             np.testing.assert_array_equal(run(x, out=y), wanted)
     """
     run_script(FENCED_SCRATCH + loop)
+
+
+@pytest.mark.parametrize("name", ["avx2+avxvnni", "avx512"])
+def test_targets_that_no_cap_selects_give_the_same_bits(name, monkeypatch):
+    """Calibrated Winograd multiplies bytes on one of these, and 16-bit numbers on the other."""
+    target = dataclasses.replace(target_named(name), triple=host().triple)
+    if not target.features <= host().features:
+        pytest.skip(f"this CPU does not run {name}")
+    x, w = random_bytes(2, 35, 9, 11), random_bytes(21, 35, 3, 3, dtype=np.int8)
+    how = {"w_scale": 1, "x_scale": 1, "y_scale": 5000, "winograd": "calibrated", "samples": [x]}
+    wanted = fl.QuantizedConv2d(w, algorithm="winograd4", **how)(x)
+    monkeypatch.setattr("faltung.conv.options.host", lambda: target)
+    layer = fl.QuantizedConv2d(w, algorithm="winograd4", **how)
+    assert fact(layer.explain(x.shape), "kernels").startswith("int8" if "+" in name else "int16")
+    np.testing.assert_array_equal(layer(x), wanted)
+    for algorithm in "direct", "winograd4":
+        y = fl.conv2d_int8(x, w, algorithm=algorithm)
+        np.testing.assert_array_equal(y, expected_sums(x, w))
