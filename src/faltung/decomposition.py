@@ -34,6 +34,11 @@ class Pieces(NamedTuple):
         first: Number = piece // self.tap_step * self.tap_step * self.taps + piece % self.tap_step
         return first
 
+    def full(self, kernel: int) -> int:
+        """How many pieces, which are the first ones, need no zeros to fill them."""
+        last = (self.taps - 1) * self.tap_step
+        return sum(self.first_tap(piece) + last < kernel for piece in range(self.total))
+
     @property
     def kernel(self) -> int:
         """The length of the kernel with the zeros that fill its pieces."""

@@ -95,6 +95,12 @@ def plain_schedules(
             yield Schedule("depthwise", Tile(pixels, 1), unrolled_rows=rows)
 
 
+def products_along(axis: Axis, transform: Transform) -> int:
+    """The products of one tile along an axis. A piece that zeros have filled up needs one less."""
+    pieces = decompose(axis, transform.r)
+    return pieces.total * (transform.size - 1) + pieces.full(axis.kernel)
+
+
 @functools.lru_cache(1024)
 def _transform(axis: Axis, m: int, largest: int) -> Transform:
     """F(m, r) with the fewest products for an axis. An axis of single taps is not transformed."""

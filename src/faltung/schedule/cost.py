@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from faltung.decomposition import decompose
 from faltung.regions import ceil_div
-from faltung.schedule.candidates import growth, is_narrow
+from faltung.schedule.candidates import growth, is_narrow, products_along
 from faltung.schedule.partition import Costs
 from faltung.schedule.records import Cpu, Schedule, Tile
 from faltung.workload import Workload
@@ -135,7 +135,12 @@ def _winograd(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -
     pieces = steps // workload.group_inputs
     vectors = pieces * ceil_div(workload.group_inputs, lanes)
     unit = positions * (vectors * TRANSFORM_CYCLES + pieces * 3) + 200
-    product = positions * (_product_cycles(tile, steps, 1) + tile.vectors * TRANSFORM_CYCLES)
+    axes = zip((workload.height, workload.width), schedule.transforms, strict=True)
+    share = math.prod(products_along(axis, t) for axis, t in axes) / (positions * pieces)
+    panel_bytes = round(panel_bytes * share)
+    product = positions * (
+        share * _product_cycles(tile, steps, 1) + tile.vectors * TRANSFORM_CYCLES
+    )
     panel = panel_bytes / CACHED_BYTES_PER_CYCLE * (0.4 if streamed else 0.1)
     tiles = workload.batch * math.prod(tiles_along(workload, schedule))
     tiles = tiles and max(tiles, tile.rows - 1)

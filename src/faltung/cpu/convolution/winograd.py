@@ -175,7 +175,8 @@ class Winograd(Algorithm):
             operands.lines,
         )
         counts = workload.group_inputs, workload.group_outputs
-        weights = operands.packed, self._position_stride, self._steps, self.schedule.depth
+        full = down.pieces.full(workload.height.kernel), across.pieces.full(workload.width.kernel)
+        weights = operands.packed, self._position_stride, self._steps, self.schedule.depth, full
         output_lanes = self.lanes // tile.fold
         input_lanes = output_lanes * min(tile.fold, 2)  # integers are transformed in 16 bits
         return Stage(

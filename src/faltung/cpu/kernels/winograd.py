@@ -8,6 +8,7 @@ before and are still in the first cache.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from faltung.cpu.jit.builder import Builder
@@ -61,6 +62,7 @@ class Weights(NamedTuple):
     position_stride: Value
     depth: Value
     depth_block: Value
+    full_pieces: tuple[Value, Value]  # down and across, those whose last tap is the kernel's
 
 
 class Quantizer(NamedTuple):
@@ -94,6 +96,33 @@ def _list_tiles(k: Builder, region: Region, down: Tiling, across: Tiling, into: 
     return count.get()
 
 
+def _each_block(
+    k: Builder, weights: Weights, tilings: tuple[Tiling, Tiling], position: Value
+) -> Iterator[tuple[Span, Value, Value]]:
+    """Loop over the blocks of a position's sum: its steps, the next one's start, and if it is last.
+
+    The last position along an axis stands for a piece's last tap, so it skips the pieces that
+    zeros have filled up.
+    """
+    columns, (down, across) = tilings[1].transform.size, (t.pieces.total for t in tilings)
+    indices = position // columns, position % columns
+    live_rows, live_columns = (
+        k.where(index.eq(tiling.transform.size - 1), full, tiling.pieces.total)
+        for index, tiling, full in zip(indices, tilings, weights.full_pieces, strict=True)
+    )
+    line = weights.depth // down  # the steps of one row of pieces
+    end = line * live_rows
+    length = k.where(live_columns < across, line // across * live_columns, end)
+    stride = k.maximum(length, line)
+    with (
+        k.loop(0, end, stride, never_empty=True) as first,
+        k.loop(first, first + length, weights.depth_block, never_empty=True) as start,
+    ):
+        stop = k.minimum(first + length, start + weights.depth_block)
+        following = k.where(stop.eq(first + length), first + stride, stop)
+        yield Span(start, stop), following, following >= end
+
+
 def _multiply(
     k: Builder,
     tile: Tile,
@@ -101,13 +130,13 @@ def _multiply(
     tiles: Value,
     weights: Weights,
     panels: Span,
-    positions: int,
+    tilings: tuple[Tiling, Tiling],
     quantizer: Quantizer | None,
 ) -> None:
     """`products[position] = inputs[position] @ weights[position]` for every position."""
-    element, depth = block.slots.element, weights.depth
-    factor = weights.packed.element
+    element, depth, factor = block.slots.element, weights.depth, weights.packed.element
     width = tile.width(k.lanes(factor))
+    positions = tilings[0].transform.size * tilings[1].transform.size
 
     def panel_at(position: Value, panel: Value) -> Pointer:
         return weights.packed.base + position * weights.position_stride + panel * depth * width
@@ -115,33 +144,27 @@ def _multiply(
     blocks = (depth + weights.depth_block - 1) // weights.depth_block
     bursts = positions * panels.size * blocks * ((tiles + (tile.rows - 1)) // tile.rows)
     fetcher = Fetcher(k, block.lines, bursts)
-    with (
-        k.loop(0, positions) as position,
-        k.loop(*panels, never_empty=True) as panel,
-        k.loop(0, depth, weights.depth_block, never_empty=True) as start,
-    ):
-        steps = k.minimum(depth - start, weights.depth_block)
-        current = panel_at(position, panel) + start * width
-        is_last = (start + steps).eq(depth) & (panel + 1).eq(panels.stop)
-        following = panel_at((position + 1) % positions, panels.start)
-        ahead = Lookahead.of_block(
-            k, tile, tiles, k.choose(is_last, following, current + steps * width)
-        )
-        inputs = (block.slots + (position + 1) * block.slot_stride).cast(factor) + start
+    with k.loop(0, positions) as position, k.loop(*panels, never_empty=True) as panel:
+        current, next_position = panel_at(position, panel), (position + 1) % positions
+        wraps = (panel + 1).eq(panels.stop)
+        next_panel = k.choose(wraps, panel_at(next_position, panels.start), current + depth * width)
+        inputs = (block.slots + (position + 1) * block.slot_stride).cast(factor)
         products = block.slots + position * block.slot_stride + (panel - panels.start) * width
-        for first, sums in each_tile(k, tile, tiles, element):
-            fetcher.burst()
-            rows = [first + r for r in range(sums.rows)]
-            sums.add_products(
-                [inputs + r * block.input_stride for r in rows], current, steps, ahead
-            )
-            cells = [products + r * block.product_stride for r in rows]
-            with k.when(start > 0):
-                sums.add_from(cells)
-            if quantizer:
-                with k.when((start + steps).eq(depth)):
-                    sums.rescale(*(t.at(0, 0, position) + panel * width for t in quantizer[1:]))
-            sums.store(cells)
+        for steps, following, is_last in _each_block(k, weights, tilings, position):
+            next_block = k.choose(is_last, next_panel, current + following * width)
+            ahead = Lookahead.of_block(k, tile, tiles, next_block)
+            for first, sums in each_tile(k, tile, tiles, element):
+                fetcher.burst()
+                numbers = [first + r for r in range(sums.rows)]
+                rows = [inputs + steps.start + r * block.input_stride for r in numbers]
+                sums.add_products(rows, current + steps.start * width, steps.size, ahead)
+                cells = [products + r * block.product_stride for r in numbers]
+                with k.when(steps.start > 0):
+                    sums.add_from(cells)
+                if quantizer:
+                    with k.when(is_last):
+                        sums.rescale(*(t.at(0, 0, position) + panel * width for t in quantizer[1:]))
+                sums.store(cells)
 
 
 def winograd(
@@ -189,9 +212,8 @@ def winograd(
                 target, block.slot_stride * tile.fold, ragged=groups.ragged_inputs,
                 requantize=quantizer.level if quantizer else None,
             )  # fmt: skip
-        positions = down.transform.size * across.transform.size
         with k.subroutine("multiply"):
-            _multiply(k, tile, block, tiles, weights, panels, positions, quantizer)
+            _multiply(k, tile, block, tiles, weights, panels, (down, across), quantizer)
         with k.subroutine("output"), k.loop(0, tiles, never_empty=True) as t:
             products = block.slots.cast(leaving) + t * block.product_stride
             transform_output(
