@@ -15,7 +15,7 @@ from faltung.graph.operators import OPERATORS
 # Cases on floats that NumPy may run. All others must be native.
 NUMPY_CASES = re.compile(
     r"test_(cast|gather_|pow_types_float32_u?int|maxpool_with_argmax)"
-    r"|(pool|convtranspose)_3d|training|empty|allowzero_reordered|start_out_of_bounds"
+    r"|(pool|convtranspose)_3d|empty|allowzero_reordered|start_out_of_bounds"
     r"|quantizelinear_(blocked|e4m3|e5m2|float4|u?int(2|4|16))"
 )
 

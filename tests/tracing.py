@@ -44,7 +44,7 @@ def _pool(p, x):
 
 
 def _resample(p, x):
-    for indices, weights in (p.height, p.width):
+    for indices, weights, *_ in (p.height, p.width):
         assert indices.min() >= 0
         assert indices.shape[1] > 1 or (weights == 1).all()
         x = (x.swapaxes(2, 3)[..., indices] * weights).sum(-1)

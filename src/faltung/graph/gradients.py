@@ -267,12 +267,13 @@ def backward_calls(
 ) -> BackwardPass:
     """The backward pass for inputs of these shapes. It compiles nothing and reads no large weight.
 
-    It starts from the model's losses, or without any, from gradients for all its outputs. `wrt`
+    It starts from the model's losses, or without any, from gradients for all its float outputs. `wrt`
     is by default every floating-point weight and input.
     """
     types = {p.name: p.dtype for p in graph.inputs if p.dtype and p.dtype != np.float16}
     live = {name: Tensor(shape, types.get(name, NATIVE_TYPES[0])) for name, shape in shapes.items()}
-    losses = dict(graph.losses) or {port.name: 1.0 for port in graph.outputs}
+    floats = (port for port in graph.outputs if port.dtype is None or port.dtype.kind == "f")
+    losses = dict(graph.losses) or {port.name: 1.0 for port in floats}
     graph = dataclasses.replace(graph, losses=losses)
     backward = Backward(graph, shapes, differentiable(graph, shapes) if wrt is None else wrt)
     for name in set(backward.wrt).intersection(graph.weights):
