@@ -267,7 +267,7 @@ def backward_calls(
 ) -> BackwardPass:
     """The backward pass for inputs of these shapes. It compiles nothing and reads no large weight.
 
-    It starts from the model's losses, or without any, from gradients for all its float outputs. `wrt`
+    It starts from the model's losses, or without any, from all its float outputs. `wrt`
     is by default every floating-point weight and input.
     """
     types = {p.name: p.dtype for p in graph.inputs if p.dtype and p.dtype != np.float16}
