@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from faltung.bench import networks
 from faltung.bench.contest import Contest, Ratio
 from faltung.bench.engines import Faltung
+from faltung.bench.memory import watched_memory
 from faltung.bench.model import Array, Options, Runner, Work
 from faltung.bench.network import WholeNetwork
 from faltung.bench.networks import Shape
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     import torch
 
 TOLERANCE = 2e-3
-_SAMPLING_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -129,23 +128,13 @@ def peak_memory(entrant: Entrant, task: Task, time_limit: float) -> int:
 
 
 def _peak_memory(entrant: Entrant, work: Work) -> int:
-    import psutil
     import torch
 
     torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of PyTorch.
-    process, done = psutil.Process(), threading.Event()
-    samples = [process.memory_info().rss]
-
-    # The system's own high-water mark starts from the parent's.
-    def watch() -> None:
-        while not done.wait(_SAMPLING_SECONDS):
-            samples.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    runner = entrant.engine(entrant.options).prepare(work)
-    for _ in range(2):
-        runner.run()
-    done.set()
+    with watched_memory() as samples:
+        runner = entrant.engine(entrant.options).prepare(work)
+        for _ in range(2):
+            runner.run()
     return int(max(samples) - samples[0])
 
 

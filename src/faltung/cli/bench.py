@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from faltung.bench import backward, contest, int8, latency, networks, training
+from faltung.bench import backward, contest, int8, latency, networks, tiled, training
 from faltung.bench.engines import PEERS, installed_peers
 from faltung.bench.model import Options
 from faltung.bench.network import network_task
@@ -19,7 +19,7 @@ from faltung.bench.suites import NETWORK_SUITES, SUITES, TRAINING_SHAPES
 from faltung.cli.bench_tables import show_latency, show_network_latency, show_race, show_training
 from faltung.cli.info import describe_setup
 from faltung.cli.options import Algorithm, JsonFlag, sizes
-from faltung.cli.output import Report, complain, print_json, progress
+from faltung.cli.output import Report, complain, print_json, print_table, progress
 from faltung.cpu import peak
 from faltung.notation import EXAMPLE, format_workload, parse_workload
 from faltung.workload import Workload
@@ -41,7 +41,7 @@ _INSIDE_PYTORCH = "training", "compiled"
 _OF_MODULES = *_INSIDE_PYTORCH, "backward"
 _TARGETS = (
     f"a layer such as {EXAMPLE}, an ONNX file, a network ({', '.join(networks.NETWORKS)}) "
-    f"or a suite ({', '.join(dict.fromkeys([*NETWORK_SUITES, *SUITES, *_MODES]))})"
+    f"or a suite ({', '.join(dict.fromkeys([*NETWORK_SUITES, *SUITES, *_MODES, 'tiled']))})"
 )
 # Every engine holds all the networks of a race in memory, at several times their files' size.
 _NETWORKS_A_RACE = 4
@@ -66,8 +66,13 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Check Faltung's answers, and time it beside the other engines that are installed."""
-    mode, workloads, models = _select(targets)
     shapes = [sizes(text, "--shape") for text in shape or ()]
+    if "tiled" in targets:
+        if len(targets) > 1 or len(shapes) > 1 or batch:
+            raise ValueError("tiled takes no other target and no --batch, and at most one --shape")
+        _tiled(shapes[0] if shapes else tiled.SHAPE, describe_setup(threads), algorithm, as_json)
+        return
+    mode, workloads, models = _select(targets)
     if shapes and not models:
         raise ValueError("--shape is for networks: a layer's notation holds its shape")
     if batch and models:
@@ -239,6 +244,26 @@ def _training(tasks: Sequence[Task], match: contest.Contest, rounds: int, timeou
                 )
                 step()
     return report
+
+
+def _tiled(shape: tuple[int, ...], setup: Report, algorithm: str, as_json: bool) -> None:
+    run = tiled.measure_tiled(shape, Options(setup["threads"], algorithm))
+    if as_json:
+        print_json({"setup": setup, "tiled": asdict(run)})
+    else:
+        rows = {
+            "image": "x".join(map(str, shape)),
+            "windows": f"{run.windows} of {run.window[0]}x{run.window[1]}",
+            "time": f"{run.seconds:.1f} s",
+            "peak memory": f"{run.memory_bytes / 1e6:.0f} MB",
+            "a pixel, halos counted": f"{run.tiled_per_pixel * 1e9:.1f} ns",
+            "a pixel, untiled": f"{run.untiled_per_pixel * 1e9:.1f} ns",
+            "tiled over untiled": f"{run.tiled_per_pixel / run.untiled_per_pixel:.2f}",
+            "error": f"{run.error:.1e}",
+        }
+        print_table(rows.items(), ["", f"{setup['cpu']}, threads: {setup['threads']}"])
+    if not run.error <= tiled.TOLERANCE:
+        raise ValueError(f"the tiles differ from a whole pass by {run.error:.1e}")
 
 
 def _latency(workloads: Sequence[Workload], options: Options, timeout: int) -> Report:

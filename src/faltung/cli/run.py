@@ -17,8 +17,9 @@ from faltung.cli import image_options, results
 from faltung.cli.classes import read_labels, top_classes
 from faltung.cli.images import Array
 from faltung.cli.inputs import blame, find_jobs, read_job
-from faltung.cli.options import Algorithm, JsonFlag, numbers
+from faltung.cli.options import Algorithm, JsonFlag, numbers, sizes
 from faltung.cli.output import Report, complain, print_json, print_table, progress
+from faltung.cli.tiled import run_tiled
 from faltung.network import load
 
 
@@ -56,6 +57,10 @@ def run(
     std: image_options.Std = None,
     imagenet: image_options.ImageNet = False,
     layout: image_options.InputLayout = None,
+    tile: Annotated[
+        str | None,
+        typer.Option(metavar="HxW", help="Run one huge image in tiles. It may be a .zarr array."),
+    ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each layer.")] = False,
     threads: Annotated[int | None, typer.Option(min=1, help="By default, every core.")] = None,
     algorithm: Algorithm = "auto",
@@ -82,6 +87,20 @@ def run(
         with blame(labels):
             names = read_labels(labels)
     network = load(model, threads=threads, algorithm=algorithm)
+    if tile:
+        tensors = tensor or [port.name for port in network.outputs]
+        if len(inputs) != 1 or len(tensors) != 1 or not output or form or profile or labels:
+            raise ValueError(
+                "--tile takes one input file, one --tensor if there are several, and an --output "
+                "file, but no --format, --labels or --profile"
+            )
+        source, target = Path(inputs[0]), Path(output)
+        if target.suffix.lower() != ".zarr":
+            target = results.choose_targets(output, None, [source], tensors)[0][tensors[0]]
+        results.protect([model, source], [target])
+        size = sizes(tile, "--tile", 2)
+        run_tiled(network, source, target, size, tensors[0], images, limits, as_json=as_json)
+        return
     jobs = find_jobs(inputs, network.inputs)
     sources = [next(iter(job.values())) for job in jobs]
     wanted = list(dict.fromkeys(tensor or [port.name for port in network.outputs]))

@@ -170,7 +170,9 @@ class Track(NamedTuple):
         units = [math.prod(to[axis + 1 :]) for axis in range(len(to))]
         if self.length == 1:  # It has no extent to be found by, so it takes an axis that ends here.
             axes = [a for a, unit in enumerate(units) if unit * to[a] == high]
-            likely = [a for a in (self.axis + len(to) - len(shape), self.axis) if a in axes] or axes
+            rest = shape[self.axis :]
+            usual = len(to) - len(rest) if to[-len(rest) :] == rest else self.axis
+            likely = [usual] if usual in axes else axes[-1:]
             return self._replace(axis=likely[0], inner=to[likely[0]]) if likely else None
         axis = next(axis for axis, unit in enumerate(units) if unit < high)
         unit = units[axis]

@@ -63,6 +63,7 @@ class Graph:
     ONNX type of each port that is not a tensor, and `opsets` the file's version of each domain.
     `default_shapes` has the sizes that a file declares for inputs that also take others, `losses`
     the weight of each tensor in the objective, and `labels` the float inputs that take integers.
+    `blobs` are the tensors that the file names, if translating it made others.
     """
 
     nodes: tuple[Node, ...]
@@ -77,3 +78,4 @@ class Graph:
     default_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     losses: Mapping[str, float] = field(default_factory=dict)
     labels: frozenset[str] = frozenset()
+    blobs: frozenset[str] | None = None

@@ -68,6 +68,7 @@ def load(
         opsets={"": OPSET},
         default_shapes=shapes,
         losses=losses,
+        blobs=frozenset(blob for layer in layers for blob in layer.top),
         labels=frozenset(b.labels.intersection(shapes)),
     )
 
