@@ -124,8 +124,8 @@ def _winograd(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -
     tile, lanes = schedule.tile, cpu.vector_bytes // itemsize
     positions = math.prod(transform.size for transform in schedule.transforms)
     steps, outputs = winograd_steps(workload, schedule), workload.group_outputs
-    panels = ceil_div(outputs, tile.vectors * lanes)
-    panel_bytes = positions * steps * tile.vectors * cpu.vector_bytes
+    panels = ceil_div(outputs, tile.width(lanes))
+    panel_bytes = positions * steps * tile.width(lanes) * itemsize
     tile_bytes = positions * max(steps, outputs) * itemsize
     streamed = panels * panel_bytes > cpu.l2_bytes // 2
     # More tiles than fit the second cache cost less than another pass over large weights.
