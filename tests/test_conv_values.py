@@ -135,3 +135,15 @@ def test_same_bits_for_any_threads_layout_and_call(algorithm, groups, size):
         assert conv(x).tobytes() == first
         assert conv(stored_as(x, "NHWC")).tobytes() == first
         assert fl.conv2d(x, w, threads=threads, **options).tobytes() == first
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-24, 1e-19, 1e17, 1e22])
+def test_an_outlier_is_contained_where_squares_leave_float32(scale):
+    rng = np.random.default_rng(0)
+    x = (rng.standard_normal((1, 40, 20, 20)) * scale).astype(np.float32)
+    w = rng.standard_normal((16, 40, 3, 3)).astype(np.float32)
+    x[0, :, 9, 9] = 1e5 * scale
+    y = fl.conv2d(x, w, padding=1, algorithm="winograd6")
+    expected = fl.conv2d(x.astype(np.float64), w, padding=1, algorithm="direct")
+    y[..., 8:11, 8:11] = expected[..., 8:11, 8:11] = 0
+    assert np.abs(y - expected).max() <= 1e-3 * np.abs(expected).max()

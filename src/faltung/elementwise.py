@@ -20,7 +20,7 @@ def _activation(activation: Activation) -> Formula:
     return activation.apply
 
 
-def _either_nan(m: Math[Any], a: Any, b: Any, result: Any) -> Any:
+def _either_nan(m: Any, a: Any, b: Any, result: Any) -> Any:
     """`result`, which is NaN if `a` is, made NaN if `b` is too."""
     return m.where(m.is_nan(b), b, result)
 

@@ -96,7 +96,7 @@ def _gather(
     down, across = (
         windows.TapTables._make(
             View.of(np.ascontiguousarray(table, dtype)[None, None])
-            for table, dtype in zip(taps, (np.int64, number), strict=True)
+            for table, dtype in zip(taps, (np.dtype(np.int64), number), strict=True)
         )
         for taps in tables
     )

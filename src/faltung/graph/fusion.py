@@ -83,7 +83,7 @@ def _unit(calls: list[Call]) -> Unit:
         )
     )
     inputs = anchor.inputs if anchor is not None and not reduces else ()
-    primitive, owner = anchor and anchor.primitive, (anchor or calls[0]).node
+    primitive, owner = anchor.primitive if anchor else None, (anchor or calls[0]).node
     return Unit(primitive, inputs, program, tuple(operands), output, nodes, owner)
 
 

@@ -48,7 +48,7 @@ def integer_algorithm(m: int, r: int) -> IntegerAlgorithm:
             factor = _to_integers(matrix[product])
             matrix[product] *= factor
             AT[:, product] /= factor
-    scale = math.lcm(*(value.denominator for value in AT.flat))
+    scale = math.lcm(*(value.denominator for value in AT.ravel().tolist()))
     data, weight, output = (
         Program.from_matrix(M.tolist(), whole=True) for M in (BT, G, AT * scale)
     )

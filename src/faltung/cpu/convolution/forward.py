@@ -119,7 +119,8 @@ class Convolution:
     ) -> list[Stage]:
         """The stages for some regions. Tensors in other layouts pass through scratch."""
         algorithm, staging = self.algorithm, Staging()
-        listing, lines = [], None
+        listing: list[Stage] = []
+        lines = None
         if algorithm.fetches_ahead:
             outputs = Ahead._make(regions) if algorithm.stores_early else regions
             wanted = [(tensor, outputs) for tensor in (y, *epilogue.pixel_tensors)]

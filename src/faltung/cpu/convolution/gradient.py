@@ -209,7 +209,7 @@ class _Sums:
         right, sums = domain(tiles, room), domain(pieces * channels, room)
         read = x, tile_inputs(workload, self.tilings, inputs, clip=True)
         x, (listing, lines) = staging.read(*read), _fetch_next(read, (dy, regions))
-        plain = Workload(workload.batch, *[workload.out_channels] * 2, 1, *map(Axis, dy.shape[1:3]))
+        plain = Workload(images, dy.shape[3], dy.shape[3], 1, Axis(dy.shape[1]), Axis(dy.shape[2]))
         strides = (t.pieces.output_step for t in self.tilings)
         gradients = tuple(
             Tiling(t.transform, Pieces(1, 1, 1, step, step), "output gradient")

@@ -46,7 +46,7 @@ class IntegerWeights:
 
     def centred(self) -> NDArray[np.int16]:
         """The weights less their zero point."""
-        return np.subtract(self._w, self._zero_point, dtype=np.int16)
+        return self._w.astype(np.int16) - self._zero_point
 
     def largest_sum(self, below: int, above: int, bias: NDArray[Any] | int = 0) -> int:
         """A bound on the results' size, for inputs up to `below` and `above` their zero point."""

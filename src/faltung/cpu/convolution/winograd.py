@@ -131,8 +131,10 @@ class Winograd(Algorithm):
     def _survey(self, regions: Regions, source: Source, findings: guard.Findings) -> Stage:
         workload, (down, across) = self.workload, self._tilings
         _, rows, columns, _ = tile_inputs(workload, self._tilings, regions, clip=False).extent
-        stride = round_up(columns + 4, self.lanes)
-        maps = (Scratch(lines * stride, self.dtype) for lines in (rows, down.transform.m + 2))
+        stride = round_up(columns + 4, 8)
+        maps = (
+            Scratch(lines * stride, np.dtype(np.float64)) for lines in (rows, down.transform.m + 2)
+        )
         # The error estimate holds where all pixels have one energy, and grows with its root.
         usual = self._positions * down.pieces.total * across.pieces.total / workload.taps
         error = cost.relative_error(self.schedule, self.dtype.itemsize)

@@ -8,6 +8,7 @@ zeros needs no products, so masks and black backgrounds cost little.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from faltung.cpu.linkage import Region, Span, Tensor
 
 # Energies are summed across their lanes this many pixels at a time.
 _BATCH = 4
+_ENERGY = Type("f", 64)
 
 
 class PixelList(NamedTuple):
@@ -58,7 +60,7 @@ class Findings(NamedTuple):
 
 
 class EnergyMap(NamedTuple):
-    """Scratch in rows of `stride`: for the inputs of a region, and for one row of its tiles."""
+    """Float64 scratch in rows of `stride`: for the inputs of a region, and for one row of its tiles."""
 
     pixels: Pointer
     windows: Pointer
@@ -84,6 +86,26 @@ def _energies(k: Builder, pixels: list[Pointer], channels: Span, *, ragged: bool
         for total, union in zip(squares, seen, strict=True)
     ]
     return k.reduce_each(totals, operator.add)
+
+
+def _wide_energies(k: Builder, pixels: list[Pointer], channels: Span, *, ragged: bool) -> Value:
+    """`_energies` in float64, summed again in that type where float32 squares are out of range."""
+    narrow, lanes = _energies(k, pixels, channels, ragged=ragged), k.lanes(_ENERGY)
+    if narrow.type.bits == _ENERGY.bits:
+        return narrow
+    result = Variable(narrow.to(_ENERGY))
+    doubtful = ((narrow < 1e-25) & narrow.ne(0.0)) | narrow.eq(math.inf)
+    with k.when(doubtful.bitcast(Type("u", len(pixels))).ne(0)):
+        totals = [Variable(k.constant(0, _ENERGY.times(lanes))) for _ in pixels]
+        with k.loop(*channels, lanes, never_empty=True) as c:
+            mask = channel_mask(k, channels.stop - c, lanes, ragged=ragged)
+            for pixel, total in zip(pixels, totals, strict=True):
+                x = (pixel + c).load(lanes, mask).to(_ENERGY)
+                total.set(k.multiply_add(x, x, total.get()))
+        wide = k.reduce_each([total.get() for total in totals], operator.add)
+        # Inputs of 1e30 could overflow in a transform, however evenly they are spread.
+        result.set(k.where(doubtful, k.where(wide > 1e60, math.inf, wide), result.get()))
+    return result.get()
 
 
 def _fold(
@@ -129,8 +151,7 @@ def survey(
     findings: Findings,
 ) -> None:
     """List the outputs whose tile has more than `limit` times the energy of their window."""
-    height, width, element = source.height, source.width, source.x.element
-    lanes, stride, limit = k.lanes(element), energy.stride, limit.to(element)
+    height, width, lanes, stride = source.height, source.width, k.lanes(_ENERGY), energy.stride
     group = region.channels.start // group_outputs
     channels = Span(group * group_inputs, (group + 1) * group_inputs)
     top, left = source.row(region.rows.start, 0), source.column(region.columns.start, 0)
@@ -150,7 +171,7 @@ def survey(
             columns = (k.minimum(column + j, right - 1) for j in range(_BATCH))
             pixels = [source.pixel(image, row, each) for each in columns]
             cell = energy.pixels + (row - top) * stride + column - left
-            cell.store(_energies(k, pixels, channels, ragged=ragged))
+            cell.store(_wide_energies(k, pixels, channels, ragged=ragged))
 
         for first_row in down.each_tile(k, region.rows):
             # Sum down each input column: over the tile, and over the window of each output row.

@@ -89,8 +89,8 @@ def planar(
         for number, cell in enumerate(cells):
             (totals + number * lanes).store(sums[cell].get())
         inside = Span(column, k.minimum(column + slab.vectors * lanes, columns.stop))
-        with k.loop(0, k.minimum(rows.stop - row, down.outputs)) as r:
-            pixel = [tensor.at(image, channel, row + r) for tensor in pixel_tensors(y, epilogue)]
+        with k.loop(0, k.minimum(rows.stop - row, down.outputs)) as line:
+            pixel = [tensor.at(image, channel, row + line) for tensor in pixel_tensors(y, epilogue)]
             for at, mask in each_vector(k, inside, lanes):
-                total = (totals + r * (slab.vectors * lanes) + at - column).load(lanes)
+                total = (totals + line * (slab.vectors * lanes) + at - column).load(lanes)
                 Finisher(k, epilogue, at, mask).store(total, pixel)
