@@ -60,7 +60,7 @@ class Findings(NamedTuple):
 
 
 class EnergyMap(NamedTuple):
-    """Float64 scratch in rows of `stride`: for the inputs of a region, and for one row of its tiles."""
+    """Float64 scratch in rows of `stride`: for a region's inputs, and for one row of its tiles."""
 
     pixels: Pointer
     windows: Pointer
