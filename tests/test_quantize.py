@@ -90,7 +90,9 @@ def test_the_file_is_standard_close_to_float32_and_the_same_in_onnx_runtime(name
     assert distance(y, peer(path, optimize=False).run(None, {"x": X})[0]) < 0.003
 
 
-@pytest.mark.parametrize("name", ["residual", "unet", "resize", "relu6", "clip shares a wider grid"])
+@pytest.mark.parametrize(
+    "name", ["residual", "unet", "resize", "relu6", "clip shares a wider grid"]
+)
 def test_onnx_runtime_fuses_every_convolution(name, tmp_path):
     import onnxruntime
 

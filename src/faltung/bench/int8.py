@@ -98,10 +98,11 @@ class Int8Layer(Layer):
         arguments = conv_arguments(self.workload, replace(options, layout="NHWC"))
         x = np.ascontiguousarray(self.input().transpose(0, 2, 3, 1))
         grids = [Grid.covering(float(x.min()), float(x.max()))]
-        layers = []
+        layers: list[faltung.QuantizedConv2d] = []
         for w, bias in self._parameters():
             if not layers:  # The copies' results are all of a size.
-                y = faltung.conv2d(x, w, bias, **arguments | {"algorithm": "auto"})
+                plain = conv_arguments(self.workload, Options(options.threads))
+                y = faltung.conv2d(x, w, bias, **plain)
                 grids.append(Grid.covering(float(y.min()), float(y.max())))
             scale = np.abs(w).max((1, 2, 3)) / np.float32(127)
             layers.append(
@@ -143,7 +144,8 @@ def layer_task(workload: Workload) -> Task:
 def quantized_network_task(target: str, shapes: Sequence[Shape], winograd: str) -> Task:
     """The task of one pass through a float32 network, once it has been quantized."""
     task = network_task(target, shapes)
-    assert isinstance(source := task.checked, WholeNetwork)
+    source = task.checked
+    assert isinstance(source, WholeNetwork)
     plain = replace(source, path=_quantized(source.path, source.inputs(), winograd))
     reference = max(map(distance, plain.expected(), source.expected()))
     model = Int8Network(plain.path, plain.ports, plain.name, source=source)

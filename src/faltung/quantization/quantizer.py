@@ -75,7 +75,9 @@ def quantize(
     one_of(method, "method", METHODS)
     one_of(winograd, "winograd", WINOGRAD)
     if winograd == "calibrated" and net.options["algorithm"] != "auto":
-        raise ValueError('calibrated Winograd needs a network that was loaded with algorithm="auto"')
+        raise ValueError(
+            'calibrated Winograd needs a network that was loaded with algorithm="auto"'
+        )
     if not isinstance(percentile, numbers.Real) or not 50 < percentile <= 100:
         raise ValueError(f"percentile must be above 50 and at most 100, not {percentile!r}")
     graph = prepare(net.graph)
@@ -170,8 +172,7 @@ class _Job:
             distances.add(net.run(feeds, names), self._float.run(feeds, names))
         return distances
 
-    def _distance(self, graph: Graph, count: int | None) -> float:
-        runs = self._samples.spread(count or _REPORT_RUNS)
+    def _distance(self, graph: Graph, runs: Iterable[int]) -> float:
         return self._compare(graph, self._outputs, runs).overall(self._outputs)
 
     def finish(self, own: Mapping[str, float], keep: set[str], *, lossy: bool) -> QuantizedNetwork:
@@ -181,7 +182,9 @@ class _Job:
         choice = {}
         if lossy:
             net = self._network(exact)
-            choice = calibrated.choose_tiles(net, self._samples, self._distance, self._progress)
+            choice = calibrated.choose_tiles(
+                net, self._samples, self._runs, self._distance, self._progress
+            )
             graph = calibrated.with_calibrations(exact, choice)
         names = sorted({*self._results.values(), *self._outputs})
         distances = self._compare(graph, names, self._runs)
@@ -197,7 +200,7 @@ class _Job:
             for name, layer in self._layers.items()
         ]
         error = distances.overall(self._outputs)
-        report = Report(tuple(rows), error, self._distance(exact, None) if choice else error)
+        report = Report(tuple(rows), error, self._distance(exact, self._runs) if choice else error)
         if lossy:
             report = self._timed(report, exact, graph)
         return QuantizedNetwork(graph, report, **self._options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -23,8 +23,7 @@ from faltung.workload import Workload
 ALLOWED_GROWTH = 1.8
 # With fewer channels, the transforms cost more than the products that they save.
 _FEWEST_CHANNELS = 16
-# Transforming tiles in NumPy is slow, and each layer and tile is tried in a whole network.
-_RANGE_RUNS = 32
+# Few, because each layer and tile is tried in a whole network.
 _RANKING_RUNS = 4
 
 Choice = dict[str, Calibration]
@@ -58,18 +57,17 @@ def _workload(node: Node, *shapes: tuple[int, ...]) -> Workload:
 
 
 def _calibrate(
-    net: Network, samples: Samples, progress: Progress
+    net: Network, samples: Samples, runs: Sequence[int], progress: Progress
 ) -> dict[tuple[str, int], tuple[Calibration, float]]:
     """By layer and tile: the calibration, and the operations that it saves over direct."""
     candidates, weights = _candidates(net.graph), net.graph.weights
     names = list({x.inputs[0]: None for x, _ in candidates.values()})
-    runs = samples.spread(_RANGE_RUNS) if candidates else []
     offers: dict[tuple[str, int], tuple[Calibration, float]] = {}
     with progress("Calibrating Winograd", len(runs)) as advance:
         for index in runs:
             tensors = net.run(samples[index], names)
             for node, (x, w) in candidates.items():
-                image, zero_point = tensors[x.inputs[0]], weights[x.inputs[2]].value[()]
+                image, zero_point = tensors[x.inputs[0]], np.uint8(weights[x.inputs[2]].value)
                 workload = _workload(node, image.shape, weights[w.inputs[0]].shape)
                 for tile in TILES:
                     try:
@@ -87,36 +85,43 @@ def _calibrate(
 def choose_tiles(
     net: Network,
     samples: Samples,
-    distance: Callable[[Graph, int | None], float],
+    runs: Sequence[int],
+    distance: Callable[[Graph, Sequence[int]], float],
     progress: Progress,
 ) -> Choice:
     """Calibrations for the exact quantized `net`, whose joint error was measured to be in bounds.
 
-    `distance` gives a graph's error on so many runs, or on all that the report covers.
+    `distance` gives a graph's error on some of the samples' `runs`.
     """
-    graph, offers = net.graph, _calibrate(net, samples, progress)
-    base, price = distance(graph, _RANKING_RUNS) ** 2, {}
+    # Ranges look better on the runs that they came from, so every other run is held back.
+    fitted, held = runs[::2], runs[1::2] or runs
+    graph, offers = net.graph, _calibrate(net, samples, fitted, progress)
+    few = held[:: -(-len(held) // _RANKING_RUNS)]
+    base, price = distance(graph, few) ** 2, {}
     with progress("Trying tiles", len(offers)) as advance:
         for (name, tile), (calibration, saved) in offers.items():
-            alone = distance(with_calibrations(graph, {name: calibration}), _RANKING_RUNS)
-            # Independent errors add in squares. A larger tile is priced as a step from the smaller.
+            alone = distance(with_calibrations(graph, {name: calibration}), few)
+            # Independent errors add in squares.
             price[name, tile] = max(alone**2 - base, 0), saved
             advance()
 
     def error_for_gain(key: tuple[str, int]) -> tuple[float, int]:
+        """A larger tile is a step from the smaller, or a jump past it if that is cheaper."""
         (error, saved), smaller = price[key], price.get((key[0], key[1] // 2), (0, 0))
-        return max(error - smaller[0], 0) / (saved - smaller[1]), key[1]
+        return max((error - smaller[0]) / (saved - smaller[1]), error / saved), key[1]
 
     order = sorted(offers, key=error_for_gain)
 
     def first(count: int) -> Choice:
         return {key[0]: offers[key][0] for key in sorted(order[:count])}
 
-    limit, good, bad = ALLOWED_GROWTH * distance(graph, None), 0, len(order) + 1
+    limits = [(part, ALLOWED_GROWTH * distance(graph, part)) for part in (held, fitted)]
+    good, bad = 0, len(order) + 1
     with progress("Choosing tiles", len(order).bit_length()) as advance:
         while bad - good > 1:
             middle = (good + bad) // 2
-            within = distance(with_calibrations(graph, first(middle)), None) <= limit
+            trial = with_calibrations(graph, first(middle))
+            within = all(distance(trial, part) <= limit for part, limit in limits)
             good, bad = (middle, bad) if within else (good, middle)
             advance()
     return first(good)
