@@ -38,7 +38,7 @@ def assert_tiles(net, x, tile, least=4):
 
 
 def test_a_unet_needs_one_plan():
-    net, x = fl.Network(small_unet(4, (4, 4, 4, 4))), normal(1, 4, 520, 776)
+    net, x = fl.Network(small_unet(4, (16, 16, 16, 16))), normal(1, 4, 520, 776)
     y = net.run_tiled(x, tile=96)
     route = net._engine._route(("x",), (net.outputs[0].name,))
     assert route.segments[0].cache_info().misses == 1
@@ -95,7 +95,7 @@ def test_several_outputs_and_inner_tensors():
         "[culprit] y = CumSum(x, axis)",
         '[culprit] y = Pad<mode = "wrap">(x, pads)',
         (
-            '[culprit] y = Resize<mode = "linear", coordinate_transformation_mode = "align_corners">'
+            '[culprit] y = Resize<mode = "cubic", coordinate_transformation_mode = "align_corners">'
             "(x, , twice)"
         ),
         "[culprit] y = Resize(x, , , sizes)",

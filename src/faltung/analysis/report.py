@@ -156,7 +156,7 @@ class Analysis(Mapping[str, TensorInfo]):
             last, made = layer[-1], {name for step in layer for name in step.outputs}
             read = {n: x for step in layer for n, x in step.inputs.items() if n not in made}
             names = dict.fromkeys(name for step in layer for name in step.node.inputs)
-            costs: tuple[Any, ...] = (
+            costs = (
                 flops(call for step in layer for call in step.calls),
                 sum(own.values()),
                 sum(map(_bytes, (*read.values(), *last.outputs.values()))),
@@ -166,8 +166,8 @@ class Analysis(Mapping[str, TensorInfo]):
             head = operator, layer[0].node.name, tuple(n for n in names if n in self._infos)
             for name in filter(None, last.node.outputs):
                 facts = name, *head, *self._facts(last.outputs.get(name))
-                self._infos[name] = TensorInfo(*facts, *costs, _steps=layer, _algorithm=algorithm)
-                costs = ()
+                self._infos[name] = TensorInfo(*facts, *costs, layer, algorithm)
+                costs = 0, 0, 0, None
         self.flops = sum(info.flops for info in self._infos.values())
         self.parameters = sum(weights.values())
         """With shared weights counted once."""

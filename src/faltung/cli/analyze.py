@@ -82,7 +82,7 @@ def analyze(
         report["nearest_sizes"] = dict(zip(SIDES, analysis.nearest_sizes(), strict=True))
     if backward:
         report["backward"] = _backward(graph, analysis)
-    tables = [(_HEADINGS, [_row(info) for info in analysis.values()], 4)]
+    tables: list[analyze_page.Table] = [(_HEADINGS, [_row(info) for info in analysis.values()], 4)]
     if backward:
         tables.append((_BACKWARD, [_backward_row(step) for step in report["backward"]], 3))
     if html:

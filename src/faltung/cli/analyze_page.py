@@ -116,7 +116,7 @@ def page(title: str, analysis: Analysis, notes: Iterable[str], tables: Iterable[
             f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
             *(f"<p>{escape(note)}</p>" for note in notes),
             (
-                "<p>A bar shows a layer's FLOPs, and a red frame that it discards or pads implicitly. "
+                "<p>A bar shows a layer's FLOPs, and a red frame discarding or implicit padding. "
                 'Fields are size/stride/padding. The <a href="#figures">figures</a> follow.</p>'
             ),
             f'<section>{_drawing(analysis)}</section><h2 id="figures">Figures</h2>',

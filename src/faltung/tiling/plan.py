@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -65,7 +66,8 @@ class Output(NamedTuple):
         return kept, placed
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     """Windows of one `size` along the image's `axes`, with the rows and columns they start at."""
 
     axes: Pair
@@ -167,7 +169,7 @@ def _check_alike(whole: _Pass, other: _Pass) -> None:
             Fraction(math.prod(call.output.shape), math.prod(t.length for t in some))
             for call, some in ((a, tracks), (b, others))
         )
-        if expected != [(t.axis, t.reach, t.length) for t in others] or ours != theirs:
+        if expected != [(t.axis, t.reach, Fraction(t.length)) for t in others] or ours != theirs:
             raise TilingError.at(a.node, "has a size or position that is tied to the image's size")
 
 
@@ -185,7 +187,7 @@ def _starts(whole: _Pass, side: int, tile: int) -> list[int]:
         return (track.length - lost.head - lost.tail - least) * track.reach.stride
 
     unit, size = _alignment(whole, side), whole.image.shape[whole.axes[side]]
-    units = min(size, *(spare(y, y) for y in whole.results)) // unit
+    units = min([Fraction(size), *(spare(y, y) for y in whole.results)]) // unit
     count = max(ceil_div(units, max(tile // unit, 1)), 1)
     # Padding that mirrors the image must find in the window what it mirrors.
     mirrors = [c for c in whole.calls if isinstance(c.primitive, Resample)]
