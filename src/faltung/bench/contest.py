@@ -59,6 +59,13 @@ def between_layouts(options: Options) -> Contest:
     return Contest((nhwc, nchw), (Ratio("NHWC over NCHW", nhwc.name, (nchw.name,)),))
 
 
+def between_threads(options: Options, threads: int) -> Contest:
+    """Some threads against one."""
+    many = Entrant(f"{threads} threads", Faltung, replace(options, threads=threads))
+    one = Entrant("1 thread", Faltung, replace(options, threads=1))
+    return Contest((many, one), (Ratio(f"over {one.name}", many.name, (one.name,)),))
+
+
 def one_shot(options: Options, peers: Collection[str]) -> Contest:
     """`conv2d`, which packs the weights in every call, against PyTorch's, in both layouts."""
     entrants: list[Entrant] = []
@@ -90,11 +97,12 @@ def against_autograd(
     return Contest((*ours, *theirs), tuple(ratios))
 
 
-def layer_task(workload: Workload) -> Task:
+def layer_task(workload: Workload, relu: bool = False) -> Task:
     """The task of one forward convolution."""
     name = _task_name(workload)
-    full, frame = Layer.framed(workload)
-    return Task(name, workload.flops, Layer(workload), full, frame, full.copies - frame.copies)
+    full, frame = Layer.framed(workload, relu)
+    checked = Layer(workload, relu=relu)
+    return Task(name, workload.flops, checked, full, frame, full.copies - frame.copies)
 
 
 def gradient_task(workload: Workload, *, of_weights: bool) -> Task:

@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 import onnx
@@ -48,22 +48,26 @@ class Layer:
     workload: Workload
     copies: int = 1
     probes: int = 0
+    relu: bool = False
+    """Whether the input is what a ReLU leaves."""
 
     @classmethod
-    def framed(cls, workload: Workload) -> tuple[Layer, Layer]:
+    def framed(cls, workload: Workload, relu: bool = False, copies: int = 0) -> tuple[Self, Self]:
         """Several copies in a frame, and the same frame with as few as possible."""
         # Enough copies for the frame's jitter to be small beside them.
-        copies = 4 if workload.flops > 2e8 else 8
+        copies = copies or (4 if workload.flops > 2e8 else 8)
         if _chains(workload):
-            return cls(workload, copies, probes=1), cls(workload, 0, probes=1)
+            return cls(workload, copies, 1, relu), cls(workload, 0, 1, relu)
         # One copy stays, so that the probes read the same shape and layout in both.
-        return cls(workload, copies, probes=copies), cls(workload, 1, probes=copies)
+        return cls(workload, copies, copies, relu), cls(workload, 1, copies, relu)
 
     def input(self) -> Array:
         batch, height, width, channels = self.workload.input_shape
-        return np.random.default_rng(0).standard_normal(
-            (batch, channels, height, width), np.float32
-        )
+        x = np.random.default_rng(0).standard_normal((batch, channels, height, width), np.float32)
+        return np.maximum(x, 0) if self.relu else x
+
+    def input_in(self, layout: str) -> Array:
+        return np.ascontiguousarray(self.input().transpose(_order("NCHW", layout)))
 
     def inputs(self) -> dict[str, Array]:
         return {"x": self.input()}
@@ -74,9 +78,11 @@ class Layer:
         return [reference.conv2d(self.workload, x, weights, bias).transpose(_order("NHWC", "NCHW"))]
 
     def to_faltung(self, options: Options) -> Runner:
-        x = np.ascontiguousarray(self.input().transpose(_order("NCHW", options.layout)))
+        x = self.input_in(options.layout)
         to_nchw = _order(options.layout, "NCHW")
         arguments = conv_arguments(self.workload, options)
+        if self.relu and self.probes and _chains(self.workload):
+            arguments["activation"] = "relu"  # Otherwise only the first copy would see zeros.
         layers = [Conv2d(w, bias, **arguments) for w, bias in self._parameters()]
         steps: Sequence[Callable[[Array], Array]] = layers
         if not options.prepared:
@@ -116,8 +122,8 @@ class Layer:
         return stored_model(self.to_onnx())
 
     def to_onnx(self) -> onnx.ModelProto:
-        workload, graph = self.workload, _Graph()
-        source = "x"
+        workload, graph = self.workload, self._graph()
+        source = graph.start()
         if self.probes and workload.in_channels > _IMAGE_CHANNELS:
             rows, columns = (Axis(a.size, 3).same() for a in (workload.height, workload.width))
             channels = workload.in_channels
@@ -134,6 +140,9 @@ class Layer:
         if len(probes) > 1:
             graph.add("Concat", probes, axis=1)
         return graph.finish(self.input().shape)
+
+    def _graph(self) -> FrameGraph:
+        return FrameGraph()
 
     def _parameters(self) -> list[tuple[Array, Array]]:
         return [random_parameters(self.workload, seed=1 + copy) for copy in range(self.copies)]
@@ -185,7 +194,7 @@ def random_parameters(workload: Workload, seed: int) -> tuple[Array, Array]:
     return weights, random.standard_normal(outputs, np.float32) / np.float32(10)
 
 
-class _Graph:
+class FrameGraph:
     """An ONNX graph under construction. Its input is `x`, and its last node gives the output."""
 
     def __init__(self) -> None:
@@ -197,9 +206,16 @@ class _Graph:
         self._nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return name
 
-    def conv(self, workload: Workload, weights: Array, bias: Array, source: str) -> str:
+    def start(self) -> str:
+        return "x"
+
+    def parameters(self, _workload: Workload, weights: Array, bias: Array, /) -> list[str]:
         names = [f"{kind}{len(self._nodes)}" for kind in "wb"]
         self._constants += map(numpy_helper.from_array, (weights, bias), names)
+        return names
+
+    def conv(self, workload: Workload, weights: Array, bias: Array, source: str) -> str:
+        names = self.parameters(workload, weights, bias)
         height, width = workload.height, workload.width
         return self.add(
             "Conv",

@@ -23,7 +23,7 @@ from faltung.cpu.jit import compiler
 # Long enough for the previous engine's idle threads to stop spinning.
 REST_SECONDS = 0.25
 # What marks a fault where nothing is promised. MNN's largest Winograd tiles come close to 1e-3.
-_LOOSE_TOLERANCE = 5e-3
+LOOSE_TOLERANCE = 5e-3
 # A turn on a task has at least this many runs, after one to warm the caches.
 _TURN_RUNS = 2
 # Threads that wake from rest can share a core until the system spreads them, so the first task of a
@@ -52,7 +52,7 @@ class Task:
     absent: tuple[type[Engine[Any]], ...] = ()
     """Engines that have no way to be given this task."""
     error: Callable[[Array, NDArray[Any]], float] = _largest_error
-    loose_tolerance: float = _LOOSE_TOLERANCE
+    loose_tolerance: float = LOOSE_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -183,19 +183,20 @@ def _conclude(result: Result, copies: int) -> None:
 
 
 @cache
-def _engine(entrant: Entrant) -> Engine[Any]:
+def engine_of(entrant: Entrant) -> Engine[Any]:
+    """The entrant's one engine in this process."""
     return entrant.engine(entrant.options)
 
 
 @cache
 def _runner(entrant: Entrant, model: Work) -> Runner:
-    return _engine(entrant).prepare(model)
+    return engine_of(entrant).prepare(model)
 
 
 def _prepare(entrant: Entrant, task: Task) -> tuple[list[Array], Result]:
     compiled = compiler.statistics.compiled
     kept = task.checked == task.timed
-    runner = _runner(entrant, task.timed) if kept else _engine(entrant).prepare(task.checked)
+    runner = _runner(entrant, task.timed) if kept else engine_of(entrant).prepare(task.checked)
     start = time.perf_counter()
     outputs = runner.run()
     seconds = time.perf_counter() - start

@@ -75,6 +75,7 @@ TRAINING_SHAPES = {
     "unet": (2, 3, 256, 256),
     "resnet50": (8, 3, 224, 224),
     "mobilenetv2": (8, 3, 224, 224),
+    "resnet18_cifar": (32, 3, 32, 32),
 }
 
 SUITES: dict[str, tuple[Workload, ...]] = {
@@ -94,6 +95,60 @@ SUITES: dict[str, tuple[Workload, ...]] = {
     ),
     "resnet50-layers": tuple(dict.fromkeys(_resnet50())),
     "mobilenetv2-layers": tuple(dict.fromkeys(_mobilenetv2())),
+    "large-kernels": _parse(
+        "1x32x112x112,5x5,p2",
+        "1x64x56x56,5x5,p2",
+        "1x96x27x27,k256,5x5,p2",
+        "1x64x56x56,7x7,p3",
+        "1x128x28x28,7x7,p3",
+        "1x32x64x64,9x9,p4",
+    ),
+    "dilated": _parse(
+        "1x32x128x128,3x3,p2,d2",
+        "1x64x64x64,3x3,p4,d4",
+        "1x256x32x32,3x3,p2,d2",
+        "1x256x64x64,3x3,p4,d4",
+        "1x512x33x33,k256,3x3,p6,d6",
+    ),
+    "asymmetric": _parse(
+        "1x128x17x17,1x7,p0x3",
+        "1x128x17x17,k192,7x1,p3x0",
+        "8x160x17x17,1x7,p0x3",
+        "8x192x17x17,7x1,p3x0",
+        "1x64x73x73,1x7,p0x3",
+        "1x64x73x73,7x1,p3x0",
+    ),
+    "grouped": _parse(
+        "1x128x56x56,3x3,p1,g8",
+        "1x512x28x28,3x3,p1,g32",
+        "1x512x14x14,3x3,p1,g32",
+        "1x1024x14x14,3x3,p1,g32",
+        "1x384x13x13,3x3,p1,g2",
+    ),
+    "small-maps": _parse(
+        "1x512x7x7,3x3,p1",
+        "1x256x14x14,3x3,p1",
+        "1x512x14x14,3x3,p1",
+        "16x512x7x7,3x3,p1",
+        "16x256x14x14,3x3,p1",
+        "32x128x16x16,3x3,p1",
+    ),
+    "strided": _parse(
+        "1x32x160x160,k64,3x3,s2,p1",
+        "1x64x56x56,k128,3x3,s2,p1",
+        "1x128x56x56,3x3,s2,p1",
+        "1x256x28x28,3x3,s2,p1",
+        "1x512x14x14,3x3,s2,p1",
+    ),
+    "scaling": _parse(
+        "1x64x112x112,3x3,p1",
+        "1x256x56x56,3x3,p1",
+        "1x512x28x28,3x3,p1",
+        "1x128x112x112,3x3,s2,p1",
+        "1x512x56x56,k256,1x1",
+        "1x3x512x512,k64,7x7,s2,p3",
+    ),
+    "filters": tuple(_layer(1, 1, 1024, kernel, 1, 1) for kernel in (3, 5, 7, 9, 11)),
     "layouts": _parse(
         "1x64x112x112,3x3,p1",
         "1x128x56x56,3x3,p1",

@@ -9,13 +9,15 @@ from typing import Annotated
 
 import typer
 
-from faltung.bench import backward, contest, int8, latency, networks, tiled, training
+from faltung.bench import backward, contest, filters, int8, latency, networks, tiled, training
 from faltung.bench.engines import PEERS, installed_peers
 from faltung.bench.model import Options
 from faltung.bench.network import network_task
 from faltung.bench.network_latency import measure_network
 from faltung.bench.race import Task, race
+from faltung.bench.shapes import read_shapes
 from faltung.bench.suites import NETWORK_SUITES, SUITES, TRAINING_SHAPES
+from faltung.cli import bench_sweep
 from faltung.cli.bench_tables import show_latency, show_network_latency, show_race, show_training
 from faltung.cli.info import describe_setup
 from faltung.cli.options import Algorithm, JsonFlag, sizes
@@ -29,6 +31,8 @@ _MODES: dict[str, Sequence[str]] = {
     "layouts": ["layouts"],
     "oneshot": ["oneshot"],
     "latency": ["latency"],
+    "filters": ["filters"],
+    "scaling": ["scaling"],
     "grad-input": ["3x3"],
     "grad-weight": ["3x3"],
     "backward": ["vgg16"],
@@ -39,16 +43,24 @@ _MODES: dict[str, Sequence[str]] = {
 _GRADIENTS = "grad-input", "grad-weight"
 _INSIDE_PYTORCH = "training", "compiled"
 _OF_MODULES = *_INSIDE_PYTORCH, "backward"
+_OF_FILES = ("sweep",)
 _TARGETS = (
     f"a layer such as {EXAMPLE}, an ONNX file, a network ({', '.join(networks.NETWORKS)}) "
     f"or a suite ({', '.join(dict.fromkeys([*NETWORK_SUITES, *SUITES, *_MODES, 'tiled']))})"
 )
+_HELP = f"Each is {_TARGETS}. Or give {' or '.join(_OF_FILES)}, and a CSV file of shapes."
 # Every engine holds all the networks of a race in memory, at several times their files' size.
 _NETWORKS_A_RACE = 4
 
 
 def bench(
-    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help=f"Each is {_TARGETS}.")],
+    targets: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="TARGET...",
+            help=_HELP,
+        ),
+    ],
     shape: Annotated[
         list[str] | None,
         typer.Option(metavar="NxCxHxW", help="A network's input shape. Repeat for more inputs."),
@@ -59,14 +71,55 @@ def bench(
     ] = "all",
     threads: Annotated[int | None, typer.Option(min=1, help="For every engine.")] = None,
     algorithm: Algorithm = "auto",
-    rounds: Annotated[int, typer.Option(min=1, help="Turns that each engine takes.")] = 3,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, help="Turns that each engine takes: 3, or 2 in a sweep.")
+    ] = None,
     timeout: Annotated[
         int, typer.Option(min=1, max=86400, help="Seconds before an engine is given up on a task.")
     ] = 60,
+    relu: Annotated[bool, typer.Option("--relu", help="Half of a layer's input is zero.")] = False,
+    work: Annotated[
+        str, typer.Option(help="Of a sweep: forward, grad-input, grad-weight or int8.")
+    ] = "forward",
+    inputs: Annotated[str, typer.Option(help="Of a sweep: dense, relu or both.")] = "both",
+    every: Annotated[int, typer.Option(min=1, metavar="N", help="Only every Nth CSV row.")] = 1,
+    matching: Annotated[
+        str, typer.Option("--match", help="Only CSV rows with this in their name, layer or family.")
+    ] = "",
+    output: Annotated[
+        Path | None, typer.Option(help="A JSON file that follows the results on a CSV file.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="A sweep's plot, as .png or .svg.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Check Faltung's answers, and time it beside the other engines that are installed."""
     shapes = [sizes(text, "--shape") for text in shape or ()]
+    if targets[0] in _OF_FILES:
+        if len(targets) != 2 or shapes or batch:
+            raise ValueError(f"{targets[0]} takes one file, and no --shape or --batch")
+        source: Report | Path
+        source = path = Path(targets[1])
+        setup = describe_setup(threads)
+        options = Options(setup["threads"], algorithm)
+        bench_sweep.check_plot(plot)
+        if path.suffix.lower() != ".json":
+            layers, kinds = read_shapes(path, every, matching), "relu" if relu else inputs
+            source = bench_sweep.measure(
+                layers,
+                work,
+                kinds,
+                setup,
+                options,
+                _choose_peers(peers),
+                rounds or 2,
+                timeout,
+                output,
+            )
+        bench_sweep.present(source, plot, as_json)
+        return
+    if (work, inputs, every, matching, output, plot) != ("forward", "both", 1, "", None, None):
+        raise ValueError("--work, --inputs, --every, --match, --output and --plot are for a sweep")
+    rounds = rounds or 3
     if "tiled" in targets:
         if len(targets) > 1 or len(shapes) > 1 or batch:
             raise ValueError("tiled takes no other target and no --batch, and at most one --shape")
@@ -80,14 +133,21 @@ def bench(
     if mode in _INSIDE_PYTORCH and (algorithm != "auto" or len(shapes) > 1):
         raise ValueError(f"{mode} takes no --algorithm, and at most one --shape")
     workloads = [replace(workload, batch=batch or workload.batch) for workload in workloads]
+    if relu and (models or mode in (*_GRADIENTS, "int8", "latency")):
+        raise ValueError("--relu is for forward float32 layers, and for a sweep")
+    if mode == "scaling" and threads == 1:
+        raise ValueError("scaling compares at least two threads with one")
+    if mode == "filters":
+        for workload in workloads:
+            filters.check_filter(workload)
     if mode in _GRADIENTS:
         tasks = [contest.gradient_task(w, of_weights=mode == "grad-weight") for w in workloads]
     elif mode == "int8":
         tasks = [int8.layer_task(workload) for workload in workloads]
     else:
-        tasks = [contest.layer_task(workload) for workload in workloads]
+        tasks = [contest.layer_task(workload, relu) for workload in workloads]
     chosen = _choose_peers(peers)
-    setup = describe_setup(threads)
+    setup = describe_setup(threads or 2 if mode == "scaling" else threads)
     options = Options(setup["threads"], algorithm)
     if mode == "latency" and models:
         measured = []
@@ -128,6 +188,10 @@ def bench(
             match = training.compiled_against_loaded(options)
         elif mode == "layouts":
             match = contest.between_layouts(options)
+        elif mode == "scaling":
+            match = contest.between_threads(options, options.threads)
+        elif mode == "filters":
+            match = filters.against_opencv(options, chosen)
         elif mode == "oneshot":
             match = contest.one_shot(options, chosen)
         else:
@@ -175,7 +239,7 @@ def _select(targets: Sequence[str]) -> tuple[str | None, list[Workload], list[st
             not networks.is_named(m) or networks.describe(m).packaged for m in models
         ):
             raise ValueError(f"{mode} takes only the named networks that are PyTorch modules")
-    elif models and (workloads or modes - {"latency", "int8"}):
+    elif models and (workloads or modes - {"latency", "int8", "scaling"}):
         raise ValueError("networks and layers are measured differently: choose one kind")
     return mode, list(dict.fromkeys(workloads)), list(dict.fromkeys(models))
 

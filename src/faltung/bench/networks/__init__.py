@@ -46,6 +46,7 @@ NETWORKS = {
     "ppocr_rec": Entry((1, 3, 48, 320), packaged="ch_PP-OCRv4_rec_infer.onnx"),
     "efficientnet_b0": Entry(repository="timm/efficientnet_b0.ra_in1k"),
     "convnext_atto": Entry(repository="timm/convnext_atto.d2_in1k"),
+    "resnet18_cifar": Entry((1, 3, 32, 32)),
     "resnet34": Entry(),
     "vgg11": Entry(),
     "csp": Entry((1, 3, 384, 640)),

@@ -77,13 +77,17 @@ class ResNetBlock(nn.Module):
         return y
 
 
-def resnet(depths: Sequence[int], *, bottleneck: bool = False) -> nn.Module:
-    """ResNet in the variant whose 3x3 layers do the striding."""
+def resnet(
+    depths: Sequence[int], *, bottleneck: bool = False, small_images: bool = False
+) -> nn.Module:
+    """ResNet in the variant whose 3x3 layers do the striding. Small images keep their size in
+    the stem, as is usual for CIFAR.
+    """
     network = named(
-        conv1=conv(3, 64, 7, 2),
+        conv1=conv(3, 64, 3) if small_images else conv(3, 64, 7, 2),
         bn1=nn.BatchNorm2d(64),
         act1=nn.ReLU(inplace=True),
-        maxpool=nn.MaxPool2d(3, 2, 1),
+        maxpool=nn.Identity() if small_images else nn.MaxPool2d(3, 2, 1),
     )
     channels = 64
     for stage, depth in enumerate(depths):

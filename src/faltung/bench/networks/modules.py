@@ -17,6 +17,7 @@ _BUILDERS: dict[str, Callable[[], nn.Module]] = {
     "vgg11": lambda: classifiers.vgg((1, 1, 2, 2, 2)),
     "resnet18": lambda: classifiers.resnet((2, 2, 2, 2)),
     "resnet34": lambda: classifiers.resnet((3, 4, 6, 3)),
+    "resnet18_cifar": lambda: classifiers.resnet((2, 2, 2, 2), small_images=True),
     "resnet50": lambda: classifiers.resnet((3, 4, 6, 3), bottleneck=True),
     "mobilenetv2": classifiers.mobilenetv2,
     "efficientnet_b0": classifiers.efficientnet_b0,

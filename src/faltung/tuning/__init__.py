@@ -1,0 +1,1 @@
+"""Times the schedules of layers on this machine, and records the winners."""
