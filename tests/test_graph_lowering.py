@@ -10,6 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from network_helpers import assert_matches, make
 
+import faltung as fl
+from faltung.bench.tiled import small_unet
 from faltung.cpu.views import View
 from faltung.runtime import engine
 from faltung.runtime.arena import assign_offsets
@@ -114,3 +116,13 @@ def test_a_view_reshapes_exactly_when_numpy_needs_no_copy(data):
             if view is not None:
                 strides = [stride * array.itemsize for stride in view.strides]
                 assert (np.lib.stride_tricks.as_strided(array, view.shape, strides) == wanted).all()
+
+
+@pytest.mark.parametrize("size", [(184, 184), (88, 696)])
+def test_a_planar_layer_shares_its_step_with_a_pooling(size):
+    graph = small_unet(4, (4, 4, 4, 4))
+    x = np.random.default_rng(0).standard_normal((1, 4, *size), np.float32)
+    net = fl.Network(graph)
+    assert any("planar" in row.algorithm and "Pool" in row.operation for row in net.profile(x).rows)
+    expected = fl.Network(graph, algorithm="im2col")(x)
+    np.testing.assert_allclose(net(x), expected, atol=2e-5 * np.abs(expected).max())

@@ -33,6 +33,7 @@ class StepRecord(NamedTuple, Generic[Word]):
     run_boxes: Word  # ...this many consecutive boxes
     flag_at: Word  # a buffer and an offset in bytes, or zero
     ahead: Word  # a bit for each box that is the next one's
+    planes: Word  # and for each whose channels come before its rows
 
 
 class Job(IntEnum):
@@ -124,7 +125,9 @@ def _run_item(
             with k.loop(0, step.boxes) as box:
                 row = k.where((step.ahead >> box & 1).eq(0), current, following)
                 ranges = program + ranges_at + row * step.boxes * 2
-                (memory + (box + 1) * BOX_WORDS + 2 * axis).store((ranges + 2 * box).load(2))
+                moved = (step.planes >> box & 1).ne(0) & axis.ne(0)
+                place = k.where(moved, axis % 3 + 1, axis)
+                (memory + (box + 1) * BOX_WORDS + 2 * place).store((ranges + 2 * box).load(2))
         with k.loop(0, step.stages) as position:
             stage = program + step.stages_at + 3 * position
             arguments, box_at = program + stage[1], memory + stage[2] * BOX_WORDS

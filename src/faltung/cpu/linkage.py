@@ -48,6 +48,15 @@ class Ahead(Regions):
     """Regions of which a stage gets the box that its thread will most likely take next."""
 
 
+class Planes(Regions):
+    """Regions of a tensor whose axes are in NCHW order, in a step whose others are NHWC."""
+
+
+def in_step_order(regions: Regions) -> Regions:
+    """The ranges of images, rows, columns and channels."""
+    return Regions._make(regions[i] for i in (0, 2, 3, 1)) if type(regions) is Planes else regions
+
+
 class Span(NamedTuple):
     """A run-time range."""
 

@@ -19,8 +19,10 @@ from faltung.cpu.linkage import (
     TURN_AT,
     Ahead,
     Kernel,
+    Planes,
     Specialization,
     encode,
+    in_step_order,
     link,
 )
 from faltung.cpu.views import CACHE_LINE_BYTES, Scratch, View
@@ -120,7 +122,8 @@ class Program:
             self.functions[len(words)] = function
             words += (0, at, box)
 
-        parts = [len(ranges) for ranges in step.stages[-1].regions]
+        grids = list(map(in_step_order, layout.boxes))
+        parts = list(map(len, grids[-1]))
         divisors, divisor = [0] * 4, 1
         for axis in (3, 1, 2, 0) if step.channels_first else (1, 2, 0, 3):
             divisors[axis], divisor = divisor, divisor * parts[axis]
@@ -132,7 +135,7 @@ class Program:
                 parts[axis],
                 len(words),
             )
-            for spans in zip(*(regions[axis] for regions in layout.boxes), strict=True):
+            for spans in zip(*(grid[axis] for grid in grids), strict=True):
                 words += chain.from_iterable(spans)
 
         self.scratch_bytes = max(self.scratch_bytes, layout.nbytes)
@@ -142,9 +145,12 @@ class Program:
             encode(step.only_if, words, layout)
             words[flag_at + 1] += step.only_if.dtype.itemsize - 4  # the bytes with the exponent
         boxes = math.prod(parts[:3]) if step.runs else 1
-        ahead = sum(1 << i for i, regions in enumerate(layout.boxes) if type(regions) is Ahead)
+        marks = (
+            sum(1 << i for i, regions in enumerate(layout.boxes) if type(regions) is kind)
+            for kind in (Ahead, Planes)
+        )
         tables = len(calls), stages_at, len(layout.boxes), axes_at
-        return StepRecord(first_item, step.items, *tables, step.runs or 1, boxes, flag_at, ahead)
+        return StepRecord(first_item, step.items, *tables, step.runs or 1, boxes, flag_at, *marks)
 
 
 class Plan:

@@ -8,6 +8,7 @@ from faltung.cpu.convolution.base import Algorithm, Operands, Weights
 from faltung.cpu.kernels import planar
 from faltung.cpu.kernels.depthwise import Reach
 from faltung.cpu.kernels.epilogue import Operand
+from faltung.cpu.linkage import Planes
 from faltung.cpu.plan import Stage
 from faltung.cpu.staging import Staging
 from faltung.cpu.views import View
@@ -17,7 +18,7 @@ _PLANES = (0, 3, 1, 2)
 
 
 def _by_planes(regions: Regions) -> Regions:
-    return Regions._make(regions[axis] for axis in _PLANES)
+    return Planes._make(regions[axis] for axis in _PLANES)
 
 
 class Planar(Algorithm):
