@@ -123,6 +123,6 @@ def test_a_planar_layer_shares_its_step_with_a_pooling(size):
     graph = small_unet(4, (4, 4, 4, 4))
     x = np.random.default_rng(0).standard_normal((1, 4, *size), np.float32)
     net = fl.Network(graph)
-    assert any("planar" in row.algorithm and "Pool" in row.operation for row in net.profile(x).rows)
+    assert any("planar" in row.algorithm and "Pool" in row.operation for row in net.profile(x))
     expected = fl.Network(graph, algorithm="im2col")(x)
     np.testing.assert_allclose(net(x), expected, atol=2e-5 * np.abs(expected).max())
