@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from faltung.quantization import quantize
     from faltung.session import InferenceSession
     from faltung.tiling import TilingError
+    from faltung.tuning.search import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "conv_transpose2d",
     "load",
     "quantize",
+    "tune",
     "winograd",
 ]
 
@@ -49,6 +51,7 @@ _LAZY = {
     "TilingError": "faltung.tiling",
     "load": "faltung.network",
     "quantize": "faltung.quantization",
+    "tune": "faltung.tuning.search",
 }
 
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for a lazy one.

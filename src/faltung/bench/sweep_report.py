@@ -88,6 +88,6 @@ def plot(report: Report, path: Path) -> None:
     setup = report["setup"]
     title = f"{report['work']}: {setup['cpu']}, threads: {setup['threads']}"
     axes.set_title(title, fontsize=10, parse_math=False)
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     with write_whole(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)

@@ -11,7 +11,7 @@ import typer
 from faltung.cli.output import MISTAKES, complain
 
 # Each is a function in the module of the same name.
-COMMANDS = ("run", "bench", "analyze", "quantize", "convert", "info")
+COMMANDS = ("run", "bench", "analyze", "tune", "quantize", "convert", "info")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -17,7 +17,7 @@ from faltung.bench.network_latency import measure_network
 from faltung.bench.race import Task, race
 from faltung.bench.shapes import read_shapes
 from faltung.bench.suites import NETWORK_SUITES, SUITES, TRAINING_SHAPES
-from faltung.cli import bench_sweep
+from faltung.cli import bench_choices, bench_sweep
 from faltung.cli.bench_tables import show_latency, show_network_latency, show_race, show_training
 from faltung.cli.info import describe_setup
 from faltung.cli.options import Algorithm, JsonFlag, sizes
@@ -43,7 +43,7 @@ _MODES: dict[str, Sequence[str]] = {
 _GRADIENTS = "grad-input", "grad-weight"
 _INSIDE_PYTORCH = "training", "compiled"
 _OF_MODULES = *_INSIDE_PYTORCH, "backward"
-_OF_FILES = ("sweep",)
+_OF_FILES = "sweep", "choices"
 _TARGETS = (
     f"a layer such as {EXAMPLE}, an ONNX file, a network ({', '.join(networks.NETWORKS)}) "
     f"or a suite ({', '.join(dict.fromkeys([*NETWORK_SUITES, *SUITES, *_MODES, 'tiled']))})"
@@ -72,7 +72,7 @@ def bench(
     threads: Annotated[int | None, typer.Option(min=1, help="For every engine.")] = None,
     algorithm: Algorithm = "auto",
     rounds: Annotated[
-        int | None, typer.Option(min=1, help="Turns that each engine takes: 3, or 2 in a sweep.")
+        int | None, typer.Option(min=1, help="Turns that each engine takes: 3, or 2 on a CSV file.")
     ] = None,
     timeout: Annotated[
         int, typer.Option(min=1, max=86400, help="Seconds before an engine is given up on a task.")
@@ -100,6 +100,12 @@ def bench(
         source: Report | Path
         source = path = Path(targets[1])
         setup = describe_setup(threads)
+        if targets[0] == "choices":
+            if (work, inputs, plot, algorithm) != ("forward", "both", None, "auto"):
+                raise ValueError("choices takes no --work, --inputs, --plot or --algorithm")
+            layers = read_shapes(path, every, matching)
+            bench_choices.run(layers, setup, rounds or 2, relu, output, as_json)
+            return
         options = Options(setup["threads"], algorithm)
         bench_sweep.check_plot(plot)
         if path.suffix.lower() != ".json":

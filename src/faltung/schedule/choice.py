@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,9 @@ class Choice(NamedTuple):
 
     schedule: Schedule
     rivals: list[tuple[str, str]]
+    estimates: Mapping[Schedule, float] = {}
+    """The cycles that each candidate was weighed at, the least first."""
+    tuned: bool = False
 
 
 @functools.lru_cache(4096)
@@ -94,4 +97,6 @@ def best_offer(
         ratio = times[other] / max(times[best], 1)
         slower.setdefault(str(other), f"an estimated {ratio:.2f} times the time")
     slower.pop(str(best), None)
-    return Choice(best, [*slower.items(), *refusals.items()])
+    return Choice(
+        best, [*slower.items(), *refusals.items()], {s: times[s] for s in (best, *others)}
+    )

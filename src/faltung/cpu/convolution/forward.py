@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from faltung.cpu.convolution.base import Algorithm, Operands, Weights, describe_cpu, zeros
+from faltung.cpu.convolution.base import Algorithm, Operands, Weights, zeros
+from faltung.cpu.convolution.choosing import choice_for
 from faltung.cpu.convolution.depthwise import Depthwise
 from faltung.cpu.convolution.direct import Direct, Im2col, Narrow
 from faltung.cpu.convolution.planar import Planar
@@ -20,8 +21,9 @@ from faltung.cpu.staging import Staging, fetch_ahead
 from faltung.cpu.views import View
 from faltung.elementwise import Program
 from faltung.regions import Regions
-from faltung.schedule import Choice, choose
+from faltung.schedule import Choice
 from faltung.schedule.candidates import is_narrow
+from faltung.schedule.tuned import Key
 from faltung.workload import Workload
 
 _ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -76,7 +78,7 @@ class Convolution:
             workload, self._first_taps = workload.trimmed()
         self._dropped -= workload.taps
         if isinstance(algorithm, str):
-            algorithm = choose(workload, dtype, describe_cpu(target), algorithm, rectified)
+            algorithm = choice_for(Key(workload, dtype, rectified), target, algorithm)
         self.workload, self.choice, schedule = workload, algorithm, algorithm.schedule
         narrow = schedule.algorithm == "direct" and is_narrow(workload)
         kind = Narrow if narrow else _ALGORITHMS[schedule.algorithm]
