@@ -21,6 +21,11 @@ def _by_planes(regions: Regions) -> Regions:
     return Planes._make(regions[axis] for axis in _PLANES)
 
 
+def _as_planes(view: View) -> View:
+    """The view in NCHW order. One in scratch finds its box in that order too."""
+    return view.transposed(*_PLANES)._replace(origin=view.origin and _by_planes(view.origin))
+
+
 class Planar(Algorithm):
     """Reads the raw weights, and tensors of any layout through planes in scratch."""
 
@@ -48,16 +53,16 @@ class Planar(Algorithm):
         )
         slabs = inputs._replace(rows=rows, columns=columns).windows(height, width, clip=False)
         boxes, window = _by_planes(regions), _by_planes(inputs.windows(height, width, clip=False))
-        x = staging.read(operands.x.transposed(*_PLANES), _by_planes(self.inputs(regions)))
+        x = staging.read(_as_planes(operands.x), _by_planes(self.inputs(regions)))
         padded = View.private(_by_planes(slabs), x.shape, x.dtype)
         epilogue = operands.epilogue
-        planes = tuple(Operand.of(o.tensor.transposed(*_PLANES)) for o in epilogue.operands)
+        planes = tuple(Operand.of(_as_planes(o.tensor)) for o in epilogue.operands)
         stage = Stage(
             planar.planar,
             boxes,
             x=padded,
             w=operands.w.view,
-            y=staging.write(operands.y.transposed(*_PLANES), boxes),
+            y=staging.write(_as_planes(operands.y), boxes),
             epilogue=staging.epilogue(epilogue._replace(operands=planes), boxes),
             height=height,
             width=width,
