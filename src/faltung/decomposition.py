@@ -62,8 +62,7 @@ def decompose(axis: Axis, taps: int) -> Pieces:
 class Phase(NamedTuple):
     """The outputs `first + j * stride` of a transposed window, as a plain window over its input.
 
-    That one's taps are the original's `last_tap - i * tap_step`. It has none if no tap reaches
-    these outputs.
+    That one's taps are the original's `last_tap - i * tap_step`.
     """
 
     first: int
@@ -74,7 +73,10 @@ class Phase(NamedTuple):
 
 
 def transpose(axis: Axis) -> list[Phase]:
-    """The phases that carry values from a window's outputs back to its inputs."""
+    """The phases that carry values from a window's outputs back to its inputs.
+
+    Those that no tap reaches are left out.
+    """
     common = math.gcd(axis.stride, axis.dilation)
     tap_step, dilation = axis.stride // common, axis.dilation // common
     last_taps = {
@@ -82,8 +84,8 @@ def transpose(axis: Axis) -> list[Phase]:
         for tap in range(max(axis.kernel - tap_step, 0), axis.kernel)
     }
     phases = []
-    for first in range(min(axis.stride, axis.size)):
-        outputs, last = len(range(first, axis.size, axis.stride)), last_taps.get(first, -1)
+    for first in sorted(first for first in last_taps if first < axis.size):
+        outputs, last = len(range(first, axis.size, axis.stride)), last_taps[first]
         taps = last // tap_step + 1
         before = (last * axis.dilation - axis.before - first) // axis.stride
         after = outputs + (taps - 1) * dilation - axis.output - before

@@ -47,9 +47,8 @@ class TransposedConvolution:
     ) -> None:
         self.workload = workload
         self._parts: list[Part] = []
-        self._phases = transpose(workload.height), transpose(workload.width)
         self.packed_bytes, refusals = 0, []
-        reached = ([phase for phase in phases if phase.axis.kernel] for phases in self._phases)
+        reached = transpose(workload.height), transpose(workload.width)
         for down, across in itertools.product(*reached):
             channels = workload.out_channels, workload.in_channels
             forward = Workload(workload.batch, *channels, workload.groups, down.axis, across.axis)
@@ -117,7 +116,8 @@ class TransposedConvolution:
         """The steps that compute `y`, which must not overlap the other tensors."""
         if not self.workload.batch:
             return []
-        phases = math.prod(map(len, self._phases))
+        axes = self.workload.height, self.workload.width
+        phases = math.prod(min(axis.stride, axis.size) for axis in axes)
         # Joined phases share their ranges of channels. Only a depthwise panel spans groups.
         algorithms = [part.convolution.algorithm for part in self._parts]
         panels = {(a.panel_outputs, isinstance(a, Depthwise)) for a in algorithms}
