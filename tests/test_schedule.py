@@ -1,14 +1,19 @@
 """Choosing a schedule and cutting it into work items. Nothing here compiles or runs a kernel."""
 
 import dataclasses
+import heapq
+import itertools
+import math
 
 import numpy as np
 import pytest
+from real_layers import NETWORKS
 
 from faltung.cpu import machine
 from faltung.cpu.convolution import Convolution, describe_cpu
 from faltung.cpu.jit.target import ISAS, cross
 from faltung.notation import parse_workload
+from faltung.regions import ceil_div
 from faltung.schedule import choose, cost
 from faltung.schedule.choice import ERROR_BOUND
 from faltung.schedule.partition import panel_ranges
@@ -67,6 +72,30 @@ def test_large_layers_keep_two_thirds_of_the_threads_busy(target, threads):
         assert 3 * items >= 2 * rounds * threads, f"{text} has {items} items"
 
 
+def shares(algorithm, threads):
+    """Each thread's modelled cycles, when the first that is free takes the next item."""
+    load, tile, steps = algorithm.load, algorithm.schedule.tile, (1, *algorithm.period)
+    costs = load.costs._replace(least_units=tile.rows - 1 if algorithm.schedule.depth else 0)
+    each = load.units / math.prod(map(ceil_div, algorithm.workload.output_shape, steps))
+    totals = [0] * threads
+    for box in itertools.product(*algorithm.regions(threads)):
+        *sizes, outputs = (stop - start for start, stop in box)
+        units = each * math.prod(map(ceil_div, sizes, steps))
+        cycles = costs.of(units, ceil_div(outputs, algorithm.panel_outputs))
+        heapq.heapreplace(totals, totals[0] + cycles)
+    return totals
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_real_networks_at_batch_one_split_well_for_64_threads(target, network):
+    layers = [Convolution(parse_workload(t), FLOAT, target, "auto") for t in NETWORKS[network]]
+    alone, together = ([shares(layer.algorithm, n) for layer in layers] for n in (1, 64))
+    finish = sum(map(max, together))
+    assert sum(map(sum, together)) >= 0.7 * 64 * finish
+    # Small items repeat transforms and the reading of weights, so balance alone proves little.
+    assert sum(map(sum, alone)) >= 32 * finish
+
+
 def test_a_tiny_layer_wakes_no_workers(target):
     assert regions_of("1x8x4x4,3x3,p1", target, 64).items == 1
 
@@ -85,11 +114,25 @@ def test_the_choice_follows_neither_history_nor_threads(target, monkeypatch):
     assert choices(LARGE + ODD, "1") == choices((LARGE + ODD)[::-1], "64")
 
 
-@pytest.mark.parametrize("layer", ["64x{}x{},3x3,p1", "512x{}x{},3x3,p1", "96x{}x{},3x3,p1,g96"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "64x{}x{},3x3,p1",
+        "512x{}x{},3x3,p1",
+        "96x{}x{},3x3,p1,g96",
+        "64x{}x{},3x3,s2,p1",
+        "64x{}x{},5x5,p2",
+    ],
+)
 def test_a_layer_has_few_size_classes(target, layer):
     sizes = [*range(1, 30, 2), 56, 224, 1000]
     texts = (f"{n}x{layer.format(h, w)}" for n in (1, 8) for h in sizes for w in sizes)
-    assert len({schedule_of(text, target) for text in texts}) <= 4
+    classes = {schedule_of(text, target) for text in texts}
+    assert len(classes) <= 5
+    if layer.endswith("3x3,p1"):
+        names = [str(schedule).removesuffix(" skipping zeros") for schedule in classes]
+        assert len(set(names)) == len(names)
+        assert set(names) <= {"direct", *(f"winograd F({m},3)" for m in (2, 3, 4, 6))}
 
 
 @pytest.mark.parametrize(

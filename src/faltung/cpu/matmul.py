@@ -27,7 +27,7 @@ def matmul(
     """`y[i, j] = epilogue(a[i, j] @ b[i, j])`, for views of four axes with equal first two."""
     *sizes, outputs = y.shape
     depth, lanes, staging = a.shape[3], target.lanes(a.dtype), Staging()
-    tile = register_tile(outputs, lanes, describe_cpu(target).registers)
+    tile = register_tile(outputs, lanes, describe_cpu(target))
     width = tile.vectors * lanes
     costs = Costs(4, depth * width * 0.75 / (sizes[0] * sizes[1]), depth * tile.vectors / 2)
     parts, panel_parts = partition(

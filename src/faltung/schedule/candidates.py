@@ -25,7 +25,7 @@ LONGEST_CARRIED_SUM = 16384
 
 
 @functools.lru_cache(1024)
-def register_tile(outputs: int, lanes: int, registers: int, folds: int = 1) -> Tile:
+def register_tile(outputs: int, lanes: int, cpu: Cpu, folds: int = 1) -> Tile:
     """The tile that gets through `outputs` channels in the fewest cycles a pixel.
 
     Its fold divides `folds`.
@@ -34,13 +34,15 @@ def register_tile(outputs: int, lanes: int, registers: int, folds: int = 1) -> T
     def tile(vectors: int, fold: int) -> Tile:
         # Beside the sums there are `vectors` weights and one input. Each row also needs a general
         # register, of which x86 can spare eight, or six when prefetching keeps up with wide panels.
-        return Tile(min((registers - 1) // vectors - 1, 8 if vectors < 3 else 6), vectors, fold)
+        # Arm has them to spare, but small maps cannot be made up of tiles of more than ten rows.
+        most = 10 if cpu.general_registers > 16 else 8 if vectors < 3 else 6
+        return Tile(min((cpu.registers - 1) // vectors - 1, most), vectors, fold)
 
     def cost(tile: Tile) -> float:
         loads = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
         return round_up(outputs, tile.width(lanes)) * (1 + loads**2 / 3) * (1 + tile.fold / 12)
 
-    vectors = range(1, 6 if registers >= 32 else 4)
+    vectors = range(1, 6 if cpu.registers >= 32 else 4)
     usable = [fold for fold in (1, 2, 4) if folds % fold == 0 and fold <= lanes // 2] or [1]
     return min((tile(count, fold) for fold in usable for count in vectors), key=cost)
 
@@ -66,7 +68,7 @@ def plain_schedules(
 ) -> Iterator[Schedule]:
     """The schedules that do all the multiplications."""
     inputs, outputs = workload.group_inputs, workload.group_outputs
-    tile = register_tile(outputs, lanes, cpu.registers, math.gcd(inputs, 4) if floats else 1)
+    tile = register_tile(outputs, lanes, cpu, math.gcd(inputs, 4) if floats else 1)
     depth = _depth(workload.taps * inputs, tile, cpu)
     skips = (
         floats
@@ -122,7 +124,7 @@ def winograd_schedule(
         LARGEST_TILE_REACH
     ):
         return "the stride or dilation spreads a tile too widely"
-    tile = register_tile(workload.group_outputs, lanes, cpu.registers)
+    tile = register_tile(workload.group_outputs, lanes, cpu)
     steps = pieces[0].total * pieces[1].total * workload.group_inputs
     return Schedule("winograd", tile, _depth(steps, tile, cpu), transforms)
 

@@ -125,7 +125,7 @@ def _winograd(workload: Workload, m: int, lanes: int, cpu: Cpu) -> Schedule | st
 def direct_gradient(workload: Workload, lanes: int, cpu: Cpu) -> list[Schedule]:
     """The schedules that do all the multiplications."""
     inputs, outputs = workload.group_inputs, workload.group_outputs
-    found = [Schedule("direct", register_tile(outputs, lanes, cpu.registers), _PIXELS_A_BOX)]
+    found = [Schedule("direct", register_tile(outputs, lanes, cpu), _PIXELS_A_BOX)]
     narrow = max(inputs, outputs) <= lanes // 2 and (workload.groups > 1 or lanes > 2 * outputs)
     if narrow and workload.width.kernel * inputs <= LONGEST_DEPTHWISE_ROW:
         whole = workload.taps * inputs < cpu.registers - 5

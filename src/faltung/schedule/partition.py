@@ -12,6 +12,8 @@ from faltung.regions import Ranges, ceil_div, cut, round_up, split
 ITEM_CYCLES = 600
 # Cores that write neighbouring parts of a pixel prefetch each other's cache lines.
 SHARED_PIXEL_CYCLES = 150
+# Each cut across shortens the runs of memory that an item reads.
+_MOST_EXTRA_CUTS = 6
 
 
 class Costs(NamedTuple):
@@ -20,10 +22,12 @@ class Costs(NamedTuple):
     unit: float
     panel: float
     product: float
+    least_units: float = 0  # a register tile runs whole, however few it is given
 
     def of(self, units: float, panels: float) -> float:
         """The cycles of one item."""
-        return ITEM_CYCLES + units * self.unit + panels * (self.panel + units * self.product)
+        products = max(units, self.least_units) * self.product
+        return ITEM_CYCLES + units * self.unit + panels * (self.panel + products)
 
 
 def _refined(sizes: tuple[int, ...], parts: list[int], wanted: int) -> list[int]:
@@ -32,6 +36,22 @@ def _refined(sizes: tuple[int, ...], parts: list[int], wanted: int) -> list[int]
     for axis, size in enumerate(sizes):
         others = math.prod(parts) // parts[axis]
         parts[axis] = min(size, max(parts[axis], ceil_div(wanted, others)))
+    return parts
+
+
+@functools.lru_cache(1024)
+def _within(sizes: tuple[int, ...], coarsest: tuple[int, ...], most: int) -> list[int]:
+    """Up to `most` boxes whose largest is small, where one more would cost another round."""
+    (images, rows, columns), (_, least_rows, across) = sizes, coarsest
+    outer = min(images, most // (least_rows * across))
+    best, parts = math.inf, list(coarsest)
+    while across <= columns and (down := min(rows, most // (outer * across))) >= least_rows:
+        width = ceil_div(columns, across)
+        if (largest := ceil_div(rows, down) * width) < best:
+            best, parts = largest, [outer, down, across]
+        if width == 1 or across >= coarsest[2] + _MOST_EXTRA_CUTS:
+            break
+        across = ceil_div(columns, width - 1)
     return parts
 
 
@@ -60,7 +80,12 @@ def partition(
             costs = costs._replace(unit=own_cycles + unit_pixels * SHARED_PIXEL_CYCLES)
         even = round_up(math.prod(coarsest) * shares, threads)
         for wanted in 1, even, even + threads:
-            parts = _refined(sizes, coarsest, ceil_div(wanted, shares))
+            if wanted == 1:
+                parts = coarsest
+            elif threads > 2:
+                parts = _within(sizes, tuple(coarsest), wanted // shares)
+            else:
+                parts = _refined(sizes, coarsest, ceil_div(wanted, shares))
             boxes = math.prod(parts)
             mean = costs.of(units / boxes, panels / panel_parts)
             worst = costs.of(math.prod(map(ceil_div, sizes, parts)), ceil_div(panels, panel_parts))

@@ -18,6 +18,7 @@ class Cpu:
     l2_bytes: int
     sums_bytes: bool = False  # one instruction adds four products of bytes to a lane
     sums_words: bool = False  # or two of 16-bit numbers
+    general_registers: int = 16
 
 
 @dataclass(frozen=True, slots=True)

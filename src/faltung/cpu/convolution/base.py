@@ -31,9 +31,8 @@ def describe_cpu(target: Target) -> Cpu:
     caches = machine.caches()
     # Without a fused multiply-add, each product needs a register on its way to the sum.
     registers = target.registers - (target.is_x86 and not target.has("fma"))
-    return Cpu(
-        target.vector_bytes, registers, caches.l1, caches.l2, target.sums_bytes, target.sums_words
-    )
+    sizes = target.vector_bytes, registers, caches.l1, caches.l2
+    return Cpu(*sizes, target.sums_bytes, target.sums_words, 16 if target.is_x86 else 31)
 
 
 @functools.lru_cache(64)
@@ -170,7 +169,9 @@ class Algorithm(ABC):
         steps = 1, *map(math.lcm, unit, grain)
         sizes = tuple(map(ceil_div, shape, steps))
         each = load.units / math.prod(sizes)  # units of the load in one step
-        costs = Costs(load.costs.unit * each, load.costs.panel, load.costs.product * each)
+        # Only many threads make items smaller than a register tile.
+        least = (self.schedule.tile.rows - 1) / each if threads > 2 and self.schedule.depth else 0
+        costs = Costs(load.costs.unit * each, load.costs.panel, load.costs.product * each, least)
         capacity, pixels = max(int(load.capacity / each), 1), math.prod(shape) / math.prod(sizes)
         parts, panel_parts = partition(sizes, capacity, load.panels, costs, threads, copies, pixels)
         return list(map(split, shape, parts, steps)), panel_parts
