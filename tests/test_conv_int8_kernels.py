@@ -6,14 +6,8 @@ import re
 import numpy as np
 import pytest
 from helpers import expected_sums, fact, random_bytes, run_script
-from test_kernels import (
-    FENCED_SCRATCH,
-    STACK_VECTOR,
-    dense,
-    largest_frame,
-    needs_guard_pages,
-    tile_loops,
-)
+from test_kernel_code import STACK_VECTOR, largest_frame, tile_loops
+from test_kernels import FENCED_SCRATCH, dense, needs_guard_pages
 
 import faltung as fl
 from faltung.cpu.convolution import IntegerConvolution, IntegerWeights
