@@ -151,3 +151,15 @@ def test_a_forked_child_does_not_share_pages():
         os._exit(int(block[0]))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
     assert block[1] == 0
+
+
+def test_a_large_block_is_reused_only_once_no_view_of_it_is_left():
+    first = memory.empty((3, 1 << 20), np.float32)
+    first[:] = 1
+    where, view = memory.address(first), first[1:].T[::2]
+    del first
+    second = memory.empty((3, 1 << 20), np.float32)
+    second[:] = 2
+    assert (view == 1).all()
+    del view
+    assert memory.address(memory.empty((3, 1 << 20), np.float32)) == where

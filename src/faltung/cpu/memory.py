@@ -1,10 +1,12 @@
 """Aligned arrays for kernels to work in, and their addresses."""
 
+import collections
 import contextlib
 import ctypes
 import math
 import mmap
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,9 @@ ALIGNMENT = 64  # A cache line, and the widest vector.
 
 _HUGE_PAGE_BYTES = 2 << 20
 _MAPPED_FROM_BYTES = 1 << 20
+_RECYCLED_FROM_BYTES = 8 << 20
+_MOST_RECYCLED_BYTES = 64 << 20
+_free_blocks: collections.deque[NDArray[np.uint8]] = collections.deque(maxlen=2)
 _BYTE = np.dtype(np.uint8)
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
@@ -30,8 +35,31 @@ def address(array: NDArray[Any]) -> int:
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """An uninitialised C-contiguous array that starts on a multiple of ALIGNMENT."""
     dtype = np.dtype(dtype)
-    block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, _BYTE)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if _RECYCLED_FROM_BYTES <= nbytes <= _MOST_RECYCLED_BYTES:
+        return np.ndarray(shape, dtype, _recycled(nbytes))
+    block = np.empty(nbytes + ALIGNMENT, _BYTE)
     return np.ndarray(shape, dtype, block, -address(block) % ALIGNMENT)
+
+
+def _recycled(nbytes: int) -> NDArray[np.uint8]:
+    """A large block that goes back to a short list once no array uses it.
+
+    The system would take such a block back at once, and fresh pages cost more than a light layer.
+    """
+    # Each operation on the list is atomic, so threads and finalizers need no lock.
+    for _ in range(len(_free_blocks)):
+        with contextlib.suppress(IndexError):
+            block = _free_blocks.pop()
+            if nbytes <= block.nbytes <= nbytes * 5 // 4:
+                break
+            _free_blocks.appendleft(block)
+    else:
+        block = pages(nbytes)
+    # Views of this array refer to it rather than to the block, because its base is no array.
+    owner = np.frombuffer(block.data, _BYTE)
+    weakref.finalize(owner, _free_blocks.append, block).atexit = False
+    return owner
 
 
 def pages(nbytes: int) -> NDArray[np.uint8]:

@@ -74,11 +74,15 @@ class View(NamedTuple):
         return View(slot, (1, 1, 1, nbytes // dtype.itemsize), (0, 0, 0, 1), dtype)
 
     @staticmethod
-    def private(regions: Regions, shape: tuple[int, ...], dtype: np.dtype[Any]) -> View:
+    def private(
+        regions: Regions, shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0
+    ) -> View:
         """A tensor of which each work item keeps only its box of `regions`, channels innermost."""
         extent = regions.extent
         strides = dense_strides(extent)
-        return View(Scratch(extent[0] * strides[0], dtype), shape, strides, dtype, 0, regions)
+        return View(
+            Scratch(extent[0] * strides[0] + spare, dtype), shape, strides, dtype, 0, regions
+        )
 
     @property
     def channels_last(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -59,6 +60,7 @@ def is_narrow(workload: Workload) -> bool:
         workload.in_channels <= MOST_NARROW_CHANNELS
         and workload.groups == 1
         and workload.width.kernel > 1
+        and workload.taps * workload.in_channels <= LONGEST_CARRIED_SUM
         and all(a.dilation == 1 and a.stride <= a.kernel for a in (workload.height, workload.width))
     )
 
@@ -76,7 +78,12 @@ def plain_schedules(
         and SKIPPING_DEPTH <= inputs <= LONGEST_CARRIED_SUM // workload.taps
         and outputs >= tile.sweep_panels * tile.width(lanes)
     )
-    yield Schedule("direct", tile, depth, skips=skips)
+    if is_narrow(workload):
+        # The rows of a strip lie at constant offsets, so only the vector registers limit them.
+        rows = min((cpu.registers - 2) // tile.vectors - 1, 14)
+        yield Schedule("direct", dataclasses.replace(tile, rows=max(rows, tile.rows)), depth)
+    else:
+        yield Schedule("direct", tile, depth, skips=skips)
     yield Schedule("im2col", tile, depth)
     if floats and workload.width.stride == 1 and workload.out_channels < lanes and inputs <= lanes:
         # Beside the sums there are a column of weights and one input.

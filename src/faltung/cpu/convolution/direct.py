@@ -14,7 +14,7 @@ from faltung.cpu.convolution.base import (
     address_table,
     source_of,
 )
-from faltung.cpu.kernels import copy, direct, packing
+from faltung.cpu.kernels import copy, direct, narrow, packing
 from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.epilogue import Epilogue
 from faltung.cpu.kernels.product import Product
@@ -55,14 +55,15 @@ def product(
 
 
 def dense_rows(
-    height: Axis, width: Axis, regions: Regions, x: View, padding: View
+    height: Axis, width: Axis, regions: Regions, x: View, padding: View, spare: int = 0
 ) -> tuple[Stage, View, Axis, Axis]:
     """A stage that packs the inputs of some regions densely, with their padding, and the result.
 
-    Under the two axes that go with it, a whole row of the kernel is one tap.
+    Under the two axes that go with it, a whole row of the kernel is one tap. `spare` elements
+    more can be read.
     """
     window = regions.windows(height, width, clip=False)
-    staged = View.private(window, x.shape, x.dtype)
+    staged = View.private(window, x.shape, x.dtype, spare)
     fill = Stage(
         copy.copy_with_border,
         window,
@@ -162,8 +163,25 @@ class Narrow(Direct):
 
     def stages(self, regions: Regions, operands: Operands) -> list[Stage]:
         height, width, boxes = self.workload.height, self.workload.width, self.group_inputs(regions)
-        fill, x, rows, columns = dense_rows(height, width, boxes, operands.x, operands.padding)
-        return [fill, self._sum(regions, operands, x, rows, columns)]
+        tile, step = self.schedule.tile, width.stride * self.workload.in_channels
+        fill, x, _, _ = dense_rows(
+            height, width, boxes, operands.x, operands.padding, tile.rows * step
+        )
+        lanes = self.lanes * self.dtype.itemsize // self.sum_type.itemsize
+        ragged = self.workload.out_channels % self.width != 0 or self.width % lanes != 0
+        stage = Stage(
+            narrow.narrow,
+            regions,
+            x=x,
+            height=height,
+            run=round_up(self.runs[1], tile.fold),
+            packed=operands.packed,
+            y=operands.y,
+            epilogue=operands.epilogue,
+            strip=narrow.Strip(tile, step, ragged),
+            lines=operands.lines,
+        )
+        return [fill, stage]
 
 
 class Im2col(Direct):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.values import Pointer, Value
 from faltung.cpu.kernels.addresses import PixelTable, Source
-from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask, pixel_tensors
+from faltung.cpu.kernels.epilogue import Epilogue, pixel_tensors
 from faltung.cpu.kernels.fetching import Fetcher
 from faltung.cpu.kernels.product import Product
 from faltung.cpu.kernels.sparse import convolve_sparse, mostly_zero
@@ -64,13 +64,7 @@ def convolve(
                         sums.store(partial)
                         continue
                     outputs = [table.outputs(pixel) for pixel in pixels]
-                    totals = zip(*map(sums.channels, range(sums.rows)), strict=True)
-                    for v, column in enumerate(totals):
-                        left = panel.channels - v * lanes
-                        mask = channel_mask(k, left, lanes, ragged=product.ragged)
-                        finisher = Finisher(k, epilogue, panel.channel + v * lanes, mask)
-                        for total, output in zip(column, outputs, strict=True):
-                            finisher.store(total, output)
+                    sums.finish(panel, epilogue, outputs, ragged=product.ragged)
 
 
 def direct(

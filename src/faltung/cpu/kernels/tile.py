@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.values import BYTE, FLOAT32, INT32, Index, Pointer, Type, Value
-from faltung.cpu.linkage import Span
+from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask
+from faltung.cpu.linkage import Span, Tensor
 from faltung.cpu.views import CACHE_LINE_BYTES
 from faltung.schedule.records import Tile
 
@@ -71,6 +72,11 @@ def _spread(inputs: Pointer, fold: int, lanes: int) -> Value:
     return inputs.load(fold).bitcast(INT32).splat(lanes // fold).bitcast(inputs.element)
 
 
+def sum_type(factor: Type) -> Type:
+    """The type in which products are added up."""
+    return factor if factor.is_float else INT32
+
+
 def add_product(k: Builder, total: Value, x: Value, w: Value) -> Value:
     """`total + x * w`. An integer lane takes the products of all the numbers in it."""
     return k.multiply_add(x, w, total) if total.type.is_float else k.dot(total, x, w)
@@ -122,6 +128,17 @@ class Sums:
                 x = _spread(row + d * row_stride, tile.fold, lanes)
                 for total, w in zip(sums, weights, strict=True):
                     total.set(add_product(k, total.get(), x, w))
+
+    def finish(
+        self, panel: Panel, epilogue: Epilogue[Tensor], pixels: list[list[Pointer]], *, ragged: bool
+    ) -> None:
+        """Store each row through an epilogue, the first row last."""
+        rows = [self.channels(row) for row in range(self.rows)]
+        for v, totals in enumerate(zip(*rows, strict=True)):
+            mask = channel_mask(self._k, panel.channels - v * self.lanes, self.lanes, ragged=ragged)
+            finisher = Finisher(self._k, epilogue, panel.channel + v * self.lanes, mask)
+            for total, pixel in reversed(list(zip(totals, pixels, strict=True))):
+                finisher.store(total, pixel)
 
     def prefetch(self, rows: Sequence[Pointer]) -> None:
         """Start fetching the memory of partial sums."""
