@@ -52,7 +52,8 @@ def channels(draw):
     return groups, draw(sizes), draw(sizes)
 
 
-def check_a_random_layer(data, algorithm):
+def check_a_random_layer(data, algorithm, device="cpu"):
+    types = ["f4", "f4", "f8" if device == "cpu" else "f4"]
     draw = data.draw
     both = [draw(axes(transformable=t)) for t in (algorithm.startswith("winograd"), False)]
     both = draw(st.permutations(both))
@@ -60,7 +61,7 @@ def check_a_random_layer(data, algorithm):
     groups, inputs, outputs = draw(channels())
     options = {"stride": stride, "dilation": dilation, "groups": groups}
     options["padding"] = tuple(zip(*padding, strict=True))
-    dtype, batch = draw(st.sampled_from(["f4", "f4", "f8"])), draw(st.integers(1, 3))
+    dtype, batch = draw(st.sampled_from(types)), draw(st.integers(1, 3))
     x = small_integers(batch, groups * inputs, *size, dtype=dtype)
     w = small_integers(groups * outputs, inputs, *kernel, dtype=dtype)
     dy = small_integers(batch, len(w), *(axis.output for axis in both), seed=1, dtype=dtype)
@@ -73,6 +74,7 @@ def check_a_random_layer(data, algorithm):
     outs = [stored_as(np.full_like(a, np.nan), draw(orders)) for a in (x, w)]
     x, w, dy = (stored_as(a, draw(orders)) for a in (x, w, dy))
     options |= {"algorithm": algorithm, "threads": draw(st.sampled_from([1, 2, 5]))}
+    options["device"] = device
     fl.conv2d_grad_input(dy, w, x.shape, out=outs[0], **options)
     fl.conv2d_grad_weight(x, dy, w.shape, out=outs[1], **options)
     for out, right in zip(outs, wanted, strict=True):

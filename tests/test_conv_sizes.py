@@ -24,13 +24,13 @@ def axes(draw, *, transformable):
     return Axis(least + draw(st.integers(0, 20)), kernel, stride, dilation, before, after)
 
 
-def check_a_random_layer(data, algorithm):
+def check_a_random_layer(data, algorithm, device="cpu"):
     draw = data.draw
     height = draw(axes(transformable=algorithm.startswith("winograd")))
     width = draw(axes(transformable=False))
     batch, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 1, 2, 5, 24]))
     inputs, outputs = (draw(st.integers(1, 70 // groups)) for _ in range(2))
-    dtype = draw(st.sampled_from([np.float32, np.float32, np.float64]))
+    dtype = draw(st.sampled_from([np.float32, np.float32, np.float64][: 2 + (device == "cpu")]))
     order = draw(st.sampled_from(["NHWC", "NCHW"]))
     x = small_integers(batch, groups * inputs, height.size, width.size, dtype=dtype)
     w = small_integers(groups * outputs, inputs, height.kernel, width.kernel, dtype=dtype)
@@ -49,7 +49,8 @@ def check_a_random_layer(data, algorithm):
     np.testing.assert_array_equal(wanted, functional.conv2d(padded, *parameters, **options))
 
     y = stored_as(np.full(wanted.shape, np.nan, dtype), order)
-    fl.conv2d(stored_as(x, order), w, bias, padding=padding, algorithm=algorithm, out=y, **options)
+    options |= {"padding": padding, "algorithm": algorithm, "device": device}
+    fl.conv2d(stored_as(x, order), w, bias, out=y, **options)
     assert_right(y, wanted, algorithm)
 
 

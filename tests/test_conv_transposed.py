@@ -53,7 +53,8 @@ def in_pytorch(x, w, bias, padding, **options):
     return y.numpy()[:, :, top : y.shape[2] - bottom, left : y.shape[3] - right]
 
 
-def check_a_random_layer(data, algorithm):
+def check_a_random_layer(data, algorithm, device="cpu"):
+    types = ["f4", "f4", "f8" if device == "cpu" else "f4"]
     draw = data.draw
     both = (
         draw(axes(transformable=algorithm.startswith("winograd"))),
@@ -64,7 +65,7 @@ def check_a_random_layer(data, algorithm):
     groups = options["groups"] = draw(st.sampled_from([1, 1, 2, 5, 40]))
     inputs, outputs = (draw(st.integers(1, 70 // groups)) for _ in range(2))
     dtype, order = (
-        draw(st.sampled_from(["f4", "f4", "f8"])),
+        draw(st.sampled_from(types)),
         draw(st.sampled_from(["NCHW", "NHWC"])),
     )
     x = small_integers(draw(st.integers(1, 2)), groups * inputs, *size, dtype=dtype)
@@ -78,6 +79,7 @@ def check_a_random_layer(data, algorithm):
 
     y = stored_as(np.full(wanted.shape, np.nan, dtype), order)
     options |= {"algorithm": algorithm, "threads": draw(st.sampled_from([1, 2, 5]))}
+    options["device"] = device
     try:
         fl.conv_transpose2d(stored_as(x, order), w, bias, out=y, **options)
     except ValueError as error:

@@ -24,7 +24,7 @@ from faltung.graph.constants import Constant
 from faltung.graph.model import Graph, Port
 from faltung.graph.segments import needed
 from faltung.profiling import Profile
-from faltung.runtime.engine import Engine
+from faltung.runtime.engine import Backend, CpuProgram, Engine
 from faltung.schedule import ALGORITHMS
 from faltung.tiling import plan_tiling, run_tiled
 
@@ -47,7 +47,7 @@ def load(
     Args:
         source: A path, a file's bytes or a `ModelProto`. The network keeps no reference to it.
         threads: By default, as many as the process may use.
-        device: "cpu".
+        device: "cpu", or "webgpu" for a GPU, which computes in float32.
         algorithm: As in `conv2d`, for each convolution that it can serve.
         weights: For a Caffe prototxt, as are the following: the path of its caffemodel.
         phase: "train" or "test". By default the file's own, or else "test".
@@ -88,7 +88,7 @@ class Network:
         self._device = one_of(device, "device", DEVICES)
         self._algorithm = one_of(algorithm, "algorithm", ALGORITHMS)
         self._graph = graph
-        self._engine = Engine(graph, threads=self._threads, algorithm=self._algorithm)
+        self._engine = self._new_engine(graph)
         self._retired: Engine | None = None
         self._differentiator: Differentiator | None = None
         self._rebinding = threading.Lock()
@@ -222,7 +222,7 @@ class Network:
         names = self._wanted(outputs)
         feeds, _ = self._check(inputs[0] if by_name else self._named(inputs), names)
         steps = tuple(self._engine.profile(feeds, names))
-        return Profile(steps, peak.measure(self._engine.threads))
+        return Profile(steps, peak.measure(self._engine.threads) if self._device == "cpu" else None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX file with the present weights, whole or not at all."""
@@ -238,6 +238,15 @@ class Network:
         graph = self._graph
         arrays = {name: weight.value for name, weight in graph.weights.items()}
         return _restore, (dataclasses.replace(graph, weights={}), arrays, self.options)
+
+    def _new_engine(self, graph: Graph) -> Engine:
+        backend: Backend = CpuProgram
+        if self._device == "webgpu":
+            from faltung.webgpu import device, program
+
+            device.default_device()  # A missing adapter is an error now, not in the first call.
+            backend = program.GpuProgram
+        return Engine(graph, self._threads, self._algorithm, backend=backend)
 
     def _named(self, inputs: tuple[Any, ...]) -> dict[str, Any]:
         if len(inputs) != len(self._input_names):
@@ -283,13 +292,18 @@ class Network:
                 results[index] = convert(results[index], dtype, f"output {outputs[index]!r}")
         return results
 
+    def _forget_plans(self) -> None:
+        with self._rebinding:
+            self._engine = self._new_engine(self._graph)
+            self._differentiator = None
+
     def _rebind(self, name: str, value: Tensor) -> None:
         array = np.array(weight_slot(self._graph, name)(value), order="C")
         array.flags.writeable = False
         with self._rebinding:
             weights = {**self._graph.weights, name: Constant.of(array)}
             graph = dataclasses.replace(self._graph, weights=weights)
-            engine = Engine(graph, threads=self._threads, algorithm=self._algorithm)
+            engine = self._new_engine(graph)
             # Old plans hold what was folded and packed from the other weights. They stay until
             # a new plan has taken that over.
             if self._retired is None:

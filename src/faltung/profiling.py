@@ -17,11 +17,11 @@ _NAME_WIDTH = 40
 class Profile:
     """The steps of one run, in order. `peak` is the machine's float32 FLOP/s on as many threads.
 
-    A step's FLOPs are those of the direct algorithm, so Winograd can pass the peak.
+    A step's FLOPs are those of the direct algorithm, so Winograd can pass the peak. A GPU has none.
     """
 
     steps: tuple[Timing, ...]
-    peak: float
+    peak: float | None
 
     def __iter__(self) -> Iterator[Timing]:
         return iter(self.steps)
@@ -50,7 +50,8 @@ class Profile:
     def _figures(self, flops: float, seconds: float, total: float) -> list[str]:
         figures = [f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}" if total else ""]
         if flops and seconds:
-            figures += [f"{flops / seconds / 1e9:.1f}", f"{flops / seconds / self.peak:.0%}"]
+            figures.append(f"{flops / seconds / 1e9:.1f}")
+            figures.append(f"{flops / seconds / self.peak:.0%}" if self.peak else "")
         return figures
 
 

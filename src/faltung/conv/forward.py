@@ -81,7 +81,7 @@ def conv2d(
         residual: An array of the result's shape.
         algorithm: "auto", "direct", "im2col", "winograd", "winograd2", "winograd4" or "winograd6".
         threads: By default, as many as the process may use. The result does not depend on it.
-        device: "cpu".
+        device: "cpu", or "webgpu" for a GPU, which computes in float32.
         out: Receives the result, and must have its shape and type. It may overlap the inputs.
 
     Returns:
@@ -133,11 +133,19 @@ class Conv2d:
 
     def __setstate__(self, state: tuple[Options, Parameters]) -> None:
         self._options, self._parameters = options, parameters = state
+        self._gpu = None
+        if options.device == "webgpu":
+            from faltung.conv import gpu
+
+            self._gpu = gpu.Layer(_FORWARD, options, parameters, constant=True)
         call = functools.partial(Call, _FORWARD, options, options.machine(), *parameters.signature)
         # These caches take no lock, which a fork could leave held, and do not refer to the layer,
         # which would keep its weights alive until a garbage collection.
         self._call = functools.lru_cache(LAYER_PLANS)(call)
         self._plan = functools.lru_cache(LAYER_PLANS)(_PackedWeights(parameters).plan)
+
+    def _forget_plans(self) -> None:
+        self.__setstate__(self.__getstate__())
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None
@@ -145,6 +153,8 @@ class Conv2d:
         """Convolve `x`. See `conv2d` for `residual` and `out`."""
         x = as_array(x, "x")
         residual = None if residual is None else as_array(residual, "residual")
+        if self._gpu is not None:
+            return self._gpu(x, residual, out)
         return self._call(x.shape, x.dtype, type_of(residual)).run(self._plan, x, residual, out)
 
     def __repr__(self) -> str:
@@ -156,7 +166,10 @@ class Conv2d:
         `dtype` is the input's, by default float32. This compiles and packs as a call would.
         """
         shape = shape_argument(input_shape, "input_shape")
-        call = self._call(shape, np.dtype(np.float32 if dtype is None else dtype), None)
+        dtype = np.dtype(np.float32 if dtype is None else dtype)
+        if self._gpu is not None:
+            return _lines(self._gpu.explain(shape, dtype))
+        call = self._call(shape, dtype, None)
         strides = tuple(
             tuple(call.compute_type.itemsize * stride for stride in dense_strides(sizes))
             for sizes in (shape, call.result_shape)
@@ -173,12 +186,17 @@ def explanation(call: BaseCall, kernels: Convolution, plan: Plan) -> str:
         ("workload", format_workload(kernels.workload)),
         ("kernels", f"{kernels.algorithm.dtype} on {call.target.isa}"),
         ("algorithm", f"{kernels}"),
+        *[("tuned", "this schedule was the quickest on this processor")] * choice.tuned,
         ("tiles", f"{tile.rows} pixels by {tile.vectors} vectors of channels in registers"),
         ("threads", f"{plan.threads}"),
         ("packed weights", f"{kernels.packed_bytes} bytes"),
         ("scratch", f"{plan.scratch_bytes} bytes a thread"),
         *(("not chosen", f"{name}: {reason}") for name, reason in choice.rivals),
     ]
+    return _lines(facts)
+
+
+def _lines(facts: Sequence[tuple[str, str]]) -> str:
     return "\n".join(f"{label:<16}{fact}" for label, fact in facts)
 
 

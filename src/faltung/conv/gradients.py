@@ -157,6 +157,12 @@ def weight_gradient(
 ) -> Array:
     """`conv2d_grad_weight` for a caller that keeps its checked options."""
     x, dy = as_array(x, "x"), as_array(dy, "dy")
+    if options.device == "webgpu":
+        from faltung.conv import gpu
+
+        options.geometry.weight_layout.sizes(weight_shape, "weight_shape")
+        workload = _workload(options.geometry, x.shape, weight_shape, dy.shape)
+        return gpu.weight_gradient(options, workload, x, dy, out)
     call = _weight_call(
         options, options.machine(), weight_shape, x.shape, x.dtype, dy.shape, dy.dtype
     )

@@ -37,6 +37,10 @@ def compute(
     given = Parameters.parse(operation, options, w, bias, alpha)
     x = as_array(x, "x")
     residual = None if residual is None else as_array(residual, "residual")
+    if options.device == "webgpu":
+        from faltung.conv import gpu
+
+        return gpu.Layer(operation, options, given, constant=False)(x, residual, out)
     call = _call(
         operation, options, options.machine(), *given.signature, x.shape, x.dtype, type_of(residual)
     )
@@ -62,6 +66,11 @@ def _plan(
     )
     packing = call.kernels.pack(w, packed, call.threads)
     return call.plan([*packing, *call.steps(strides, w, packed, bias, alpha)])
+
+
+def forget_plans() -> None:
+    """Make later calls choose their schedules anew."""
+    _call.cache_clear()
 
 
 def workspace(size_bytes: int) -> Array:

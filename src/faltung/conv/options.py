@@ -12,7 +12,7 @@ from faltung.cpu.jit.target import Target, host
 from faltung.cpu.machine import thread_count
 from faltung.schedule import ALGORITHMS
 
-DEVICES = ("cpu",)
+DEVICES = ("cpu", "webgpu")
 
 
 class Options(NamedTuple):

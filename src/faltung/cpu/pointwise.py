@@ -25,12 +25,12 @@ UNIT = 64
 _TRANSPOSED_RUN = 256
 # The most values that a lane sums in a row. Longer sums go in two steps, which also rounds better.
 _LONGEST_SUM = 512
-_FUNCTIONS = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
+REDUCING_FUNCTIONS = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], View]
 
 
-def _merged(views: Sequence[View], leader: View) -> list[View]:
+def merged(views: Sequence[View], leader: View) -> list[View]:
     """Views of one shape with as few axes as they all allow, in the leader's order in memory."""
     order = sorted(range(len(leader.shape)), key=lambda axis: -abs(leader.strides[axis]))
     sizes: list[int] = []
@@ -72,7 +72,7 @@ def elementwise(program: Program, operands: Sequence[View], y: View, threads: in
     """`y = program(*operands)`, for operands that have been broadcast to the shape of `y`."""
     if 0 in y.shape:
         return []
-    views = _merged([y, *operands], y)
+    views = merged([y, *operands], y)
     if crosswise := [view for view in views if view.strides[-1] not in (0, 1)]:
         # Make the axis along which such a tensor is consecutive the columns of the transposition.
         *outer, last = range(len(views[0].shape))
@@ -120,7 +120,7 @@ def reduce(
         return []
     scale = math.prod(y.shape) / math.prod(shape) if kind == "mean" else 1.0
     leader = max(operands, key=lambda view: sum(stride != 0 for stride in view.strides))
-    target, *sources = _merged([y.broadcast(shape), *operands], leader)
+    target, *sources = merged([y.broadcast(shape), *operands], leader)
     if len(target.shape) > 4 or any(view.strides[3] not in (0, 1) for view in sources):
         assert allocate is not None
         # Lay the values out with the reduced axes last, which makes them one axis.
@@ -168,7 +168,7 @@ def reduce(
         regions,
         y=partial,
         prologue=Epilogue(program, tuple(map(Operand.of, sources))),
-        reduction=pointwise.Reduction(_FUNCTIONS[kind], reduced),
+        reduction=pointwise.Reduction(REDUCING_FUNCTIONS[kind], reduced),
         blocks=tuple(blocks),
         scale=scale,
     )

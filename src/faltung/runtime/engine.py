@@ -7,8 +7,8 @@ import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from faltung.runtime.supplies import Supplies
 # Plans are kept for this many input sizes, and for this many choices of inputs and outputs.
 _KEPT_PLANS = 32
 _KEPT_ROUTES = 16
-_PROFILE_RUNS = 5
+PROFILE_RUNS = 5
 
 # `segments.trace_segment`, or something that adds to its calls.
 Tracer = Callable[..., segments.Segment]
@@ -44,6 +44,69 @@ class Timing(NamedTuple):
     flops: int
     seconds: float
     native: bool
+
+
+def timing(units: Sequence[fusion.Unit], algorithm: str, seconds: float) -> Timing:
+    """The time of some units that ran as one."""
+    nodes = list(dict.fromkeys(node for unit in units for node in unit.nodes))
+    return Timing(
+        tuple(node.name for node in nodes),
+        " + ".join(node.op for node in nodes) or "copy of the outputs",
+        algorithm,
+        units[-1].output.shape if units else (),
+        sum(unit.flops for unit in units),
+        float(seconds),
+        native=True,
+    )
+
+
+class Runnable(Protocol):
+    """What a back end makes of a segment's units. It borrows `arena_bytes` of host memory."""
+
+    arena_bytes: int
+
+    def run(self, arrays: Sequence[Array], arena: int, timings: list[Timing] | None, /) -> None:
+        """Read the inputs and fill the outputs, which follow them. Time the steps if asked."""
+
+
+# Takes the arguments of `Lowering`.
+Backend = Callable[
+    [Sequence[fusion.Unit], Mapping[Tensor, View], Sequence[tuple[Tensor, View]], Options], Runnable
+]
+
+
+class CpuProgram:
+    """Units as one native call."""
+
+    def __init__(
+        self,
+        units: Sequence[fusion.Unit],
+        inputs: Mapping[Tensor, View],
+        outputs: Sequence[tuple[Tensor, View]],
+        options: Options,
+    ) -> None:
+        self._options = options
+        lowering = Lowering(units, inputs, outputs, options)
+        self._pieces, self.arena_bytes = lowering.pieces, lowering.arena_bytes
+        self._plan = self._compile(self._pieces)
+
+    def _compile(self, pieces: Iterable[Piece]) -> Plan:
+        steps = [step for piece in pieces for step in piece.steps]
+        return Plan(steps, self._options.threads, self._options.target)
+
+    def run(self, arrays: Sequence[Array], arena: int, timings: list[Timing] | None) -> None:
+        """See `Runnable`."""
+        if timings is not None:
+            timings += self._profile([arena, *map(memory.address, arrays)])
+        elif self._pieces:
+            self._plan.run(arena, *map(memory.address, arrays))
+
+    def _profile(self, addresses: list[int]) -> list[Timing]:
+        """Run piece by piece, and in order, so that each finds the caches as it usually does."""
+        plans = [functools.partial(self._compile([p]).run, *addresses) for p in self._pieces]
+        seconds = np.median([list(map(_seconds, plans)) for _ in range(PROFILE_RUNS)], axis=0)
+        pieces = zip(self._pieces, seconds, strict=True)
+        return [timing(piece.units, piece.algorithm, taken) for piece, taken in pieces]
 
 
 class _Feed(NamedTuple):
@@ -66,6 +129,7 @@ class _Segment:
         outputs: tuple[str, ...],
         options: Options,
         tracer: Tracer,
+        backend: Backend,
         start: int,
         feeds: tuple[_Feed, ...],
     ) -> None:
@@ -104,14 +168,8 @@ class _Segment:
             for slot, tensor in enumerate(results, 1 + len(taken))
         ]
         _check_memory(calls)
-        self._options = options
-        lowering = Lowering(fusion.fuse(calls, results), inputs, places, options)
-        self._pieces, self.arena_bytes = lowering.pieces, lowering.arena_bytes
-        self._plan = self._compile(self._pieces)
-
-    def _compile(self, pieces: Iterable[Piece]) -> Plan:
-        steps = [step for piece in pieces for step in piece.steps]
-        return Plan(steps, self._options.threads, self._options.target)
+        self._program = backend(fusion.fuse(calls, results), inputs, places, options)
+        self.arena_bytes = self._program.arena_bytes
 
     def run(
         self,
@@ -124,35 +182,12 @@ class _Segment:
         values = self._supplies.added_to(values, random)
         results = {name: memory.empty(t.shape, t.dtype) for name, t in self._made.items()}
         arrays = [*[values[name] for name in self._taken], *results.values()]
-        if timings is not None:
-            timings += self._profile([arena, *map(memory.address, arrays)])
-        elif self._pieces:
-            self._plan.run(arena, *map(memory.address, arrays))
+        self._program.run(arrays, arena, timings)
         for name, source in self._passed.items():
             results[name] = values[source]
         for name, constant in self._constants.items():
             results[name] = constant.value
         return results
-
-    def _profile(self, addresses: list[int]) -> list[Timing]:
-        """Run piece by piece, and in order, so that each finds the caches as it usually does."""
-        plans = [functools.partial(self._compile([p]).run, *addresses) for p in self._pieces]
-        seconds = np.median([list(map(_seconds, plans)) for _ in range(_PROFILE_RUNS)], axis=0)
-        timings = []
-        for piece, taken in zip(self._pieces, seconds, strict=True):
-            nodes = list(dict.fromkeys(node for unit in piece.units for node in unit.nodes))
-            timings.append(
-                Timing(
-                    tuple(node.name for node in nodes),
-                    " + ".join(node.op for node in nodes) or "copy of the outputs",
-                    piece.algorithm,
-                    piece.units[-1].output.shape if piece.units else (),
-                    sum(unit.flops for unit in piece.units),
-                    float(taken),
-                    native=True,
-                )
-            )
-        return timings
 
     def owns(self, name: str) -> bool:
         """Whether each run makes a new array for this tensor."""
@@ -184,6 +219,7 @@ class _Route:
         graph: Graph,
         options: Options,
         tracer: Tracer,
+        backend: Backend,
         given: tuple[str, ...],
         outputs: tuple[str, ...],
     ) -> None:
@@ -192,7 +228,7 @@ class _Route:
         nodes = segments.dequantizing_late(segments.needed(graph, outputs, given))
         self.parameters = segments.parameters(nodes, weights)
         # These caches take no lock, which a fork could leave held.
-        plan = functools.partial(_Segment, graph, nodes, outputs, options, tracer)
+        plan = functools.partial(_Segment, graph, nodes, outputs, options, tracer, backend)
         self.segments: defaultdict[int, Callable[[int, tuple[_Feed, ...]], _Segment]] = defaultdict(
             lambda: functools.lru_cache(_KEPT_PLANS)(plan)
         )
@@ -214,11 +250,12 @@ class Engine:
         threads: int | None = None,
         algorithm: str = "auto",
         tracer: Tracer = segments.trace_segment,
+        backend: Backend = CpuProgram,
     ) -> None:
         options = Options(host(), machine.thread_count(threads), algorithm, decode(graph))
         self.threads = options.threads
         self._route = functools.lru_cache(_KEPT_ROUTES)(
-            functools.partial(_Route, graph, options, tracer)
+            functools.partial(_Route, graph, options, tracer, backend)
         )
         self._arenas: list[tuple[Array, int]] = []
 

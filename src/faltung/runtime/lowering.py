@@ -263,40 +263,10 @@ class Lowering:
                 for view, place in zip(inputs, places, strict=True):
                     self._copy(view, place)
             case primitives.Pad():
-                self._pad(primitive, inputs[0], inputs[1], self._result(unit))
+                placement.pad(primitive, inputs[0], inputs[1], self._result(unit), self._copy)
             case _:
-                self._views[unit.output] = self._rearranged(unit, inputs[0])
-
-    def _rearranged(self, unit: Unit, x: View) -> View:
-        """The result of a primitive that only moves elements, with no copy where strides do."""
-        match unit.primitive:
-            case primitives.Transpose(order):
-                return x.transposed(*order)
-            case primitives.Broadcast():
-                return x.broadcast(unit.output.shape)
-            case primitives.Slice(ranges):
-                for axis, kept in enumerate(ranges):
-                    x = x.sliced(axis, kept.start, len(kept), kept.step if len(kept) > 1 else 1)
-                return x
-        shape = unit.output.shape
-        if (view := x.reshaped(shape)) is not None:
-            return view
-        for y in (
-            self._wanted.get(unit.output),
-            allocate_image(unit.output),
-            allocate(shape, x.dtype),
-        ):
-            if y is not None and (same := y.reshaped(x.shape)) is not None:
-                self._copy(x, same)
-                return y
-        raise AssertionError("a contiguous tensor takes any shape")
-
-    def _pad(self, pad: primitives.Pad, x: View, value: View, y: View) -> None:
-        self._copy(x, placement.interior(y, pad))
-        for axis, (before, after) in enumerate(pad.widths):
-            for start, count in (0, before), (y.shape[axis] - after, after):
-                self._copy(value, y.sliced(axis, start, count))
-            y = y.sliced(axis, before, x.shape[axis])
+                wanted = self._wanted.get(unit.output)
+                self._views[unit.output] = placement.rearranged(unit, inputs[0], wanted, self._copy)
 
     def _reduce(self, unit: Unit, kind: str) -> None:
         shape = primitives.broadcast(*[tensor.shape for tensor in unit.operands])

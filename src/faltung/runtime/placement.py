@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from faltung.graph.trace import Tensor
 
 ARENA = 0  # the slot of the block that holds all inner tensors
 CHANNELS_LAST = (0, 2, 3, 1)
+
+# A back end's way to record a copy from one view to another.
+Copy = Callable[[View, View], object]
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], order: Sequence[int] = ()) -> View:
@@ -82,6 +85,36 @@ def interior(view: View, pad: primitives.Pad) -> View:
     for axis, (before, after) in enumerate(pad.widths):
         view = view.sliced(axis, before, view.shape[axis] - before - after)
     return view
+
+
+def rearranged(unit: Unit, x: View, wanted: View | None, copy: Copy) -> View:
+    """The result of a primitive that only moves elements, with no copy where strides do."""
+    match unit.primitive:
+        case primitives.Transpose(order):
+            return x.transposed(*order)
+        case primitives.Broadcast():
+            return x.broadcast(unit.output.shape)
+        case primitives.Slice(ranges):
+            for axis, kept in enumerate(ranges):
+                x = x.sliced(axis, kept.start, len(kept), kept.step if len(kept) > 1 else 1)
+            return x
+    shape = unit.output.shape
+    if (view := x.reshaped(shape)) is not None:
+        return view
+    for y in wanted, allocate_image(unit.output), allocate(shape, x.dtype):
+        if y is not None and (same := y.reshaped(x.shape)) is not None:
+            copy(x, same)
+            return y
+    raise AssertionError("a contiguous tensor takes any shape")
+
+
+def pad(primitive: primitives.Pad, x: View, value: View, y: View, copy: Copy) -> None:
+    """Fill `y` with `x` and a border of `value`."""
+    copy(x, interior(y, primitive))
+    for axis, (before, after) in enumerate(primitive.widths):
+        for start, count in (0, before), (y.shape[axis] - after, after):
+            copy(value, y.sliced(axis, start, count))
+        y = y.sliced(axis, before, x.shape[axis])
 
 
 def same_place(a: View, b: View) -> bool:
