@@ -26,6 +26,13 @@ def _as_planes(view: View) -> View:
     return view.transposed(*_PLANES)._replace(origin=view.origin and _by_planes(view.origin))
 
 
+def _repeating(operand: Operand[View]) -> View:
+    """An operand's tensor, with a stride of zero wherever it is said not to change."""
+    *pixels, channel = operand.tensor.strides
+    strides = *(stride * operand.per_pixel for stride in pixels), channel * operand.per_channel
+    return operand.tensor._replace(strides=strides)
+
+
 class Planar(Algorithm):
     """Reads the raw weights, and tensors of any layout through planes in scratch."""
 
@@ -56,7 +63,7 @@ class Planar(Algorithm):
         x = staging.read(_as_planes(operands.x), _by_planes(self.inputs(regions)))
         padded = View.private(_by_planes(slabs), x.shape, x.dtype)
         epilogue = operands.epilogue
-        planes = tuple(Operand.of(_as_planes(o.tensor)) for o in epilogue.operands)
+        planes = tuple(Operand.of(_as_planes(_repeating(o))) for o in epilogue.operands)
         stage = Stage(
             planar.planar,
             boxes,
