@@ -30,7 +30,7 @@ from faltung.workload import Workload
 WORKS = "forward", "grad-input", "grad-weight", "int8"
 INPUTS = "dense", "relu"
 # Each engine holds a few times this for the layers of one batch.
-_BATCH_BYTES = 400e6
+_BATCH_BYTES = 500e6
 _WAKE_SECONDS = 0.05
 # A turn on a layer has two runs, unless the first is long, and goes on for at least this time.
 _TURN_SECONDS, _LONG_SECONDS = 0.003, 0.1
@@ -186,6 +186,14 @@ def _runner(entrant: Entrant, work: _Work) -> Runner:
     return engine_of(entrant).prepare(work)
 
 
+@cache
+def _warm_runner(entrant: Entrant, work: _Work) -> Runner:
+    runner = _runner(entrant, work)
+    if not entrant.ours:
+        runner.run()
+    return runner
+
+
 def _overhead(entrant: Entrant, job: _Job) -> float:
     run, calls = _runner(entrant, job.timed).run, 50
     return min(timeit.repeat(run, number=calls, repeat=7)) / calls / job.copies
@@ -194,6 +202,7 @@ def _overhead(entrant: Entrant, job: _Job) -> float:
 def _prepare(entrant: Entrant, job: _Job, first: bool) -> dict[str, Any]:
     if first:
         _runner.cache_clear()
+        _warm_runner.cache_clear()
     facts: dict[str, Any] = {}
     if checked := job.checked:
         same = checked == job.timed
@@ -206,21 +215,22 @@ def _prepare(entrant: Entrant, job: _Job, first: bool) -> dict[str, Any]:
             return {"failure": f"wrong answer: error {error:.1e} is above {tolerance:.0e}"}
         facts = {"error": error, "algorithm": runner.algorithm()}
     for work in filter(None, (job.timed, job.frame)):
-        if work != checked:
-            _runner(entrant, work).run()
+        ready = _runner(entrant, work)
+        # A peer's threads would go on spinning against the engine that prepares beside it.
+        if entrant.ours and work != checked:
+            ready.run()
     return facts
 
 
 def _time(entrant: Entrant, job: _Job, warm_up: float) -> tuple[float, float]:
-    run = _runner(entrant, job.timed).run
-    run_frame = _runner(entrant, job.frame).run if job.frame else None
+    run = _warm_runner(entrant, job.timed).run
+    run_frame = _warm_runner(entrant, job.frame).run if job.frame else None
     timed: list[float] = []
     frame: list[float] = []
     start = time.perf_counter()
-    while (
-        time.perf_counter() - start < warm_up + (_TURN_SECONDS if len(timed) > 1 else _LONG_SECONDS)
-        or not timed
-    ):
+    while True:
         frame.append(timeit.timeit(run_frame, number=1) if run_frame else 0)
         timed.append(timeit.timeit(run, number=1))
-    return min(timed), min(frame)
+        least = _TURN_SECONDS if len(timed) > 1 else _LONG_SECONDS
+        if time.perf_counter() - start > warm_up + least:
+            return min(timed), min(frame)
