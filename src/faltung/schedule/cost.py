@@ -13,11 +13,15 @@ from faltung.schedule.partition import Costs
 from faltung.schedule.records import Cpu, Schedule, Tile
 from faltung.workload import Workload
 
-# Measured on Zen 5, for one core while all are busy.
+# For one core of a Zen 5 while all are busy. The rates are measured, and the other numbers fitted
+# to the even rows of `faltung bench choices`.
 PRODUCTS_PER_CYCLE = 2  # vector multiply-adds
 MEMORY_BYTES_PER_CYCLE = 5.3
 CACHED_BYTES_PER_CYCLE = 24  # from the last cache
 TRANSFORM_CYCLES = 4.0  # for each vector that enters or leaves the transformed domain
+PIECE_CYCLES = 3.0  # for the addresses of each position of each piece
+SURVEY_CYCLES = 12.0  # for each input pixel that the outlier guard looks at
+STREAMING_SHARE = 0.25  # of the time to fetch weights from the last cache that is not hidden
 SKIPPING_SHARE = 0.62  # of the dense time, on the usual output of a ReLU
 
 
@@ -134,16 +138,23 @@ def _winograd(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -
         capacity = min(max(8 * cpu.l2_bytes // tile_bytes, capacity), 17 * tile.rows)
     pieces = steps // workload.group_inputs
     vectors = pieces * ceil_div(workload.group_inputs, lanes)
-    unit = positions * (vectors * TRANSFORM_CYCLES + pieces * 3) + 200
+    tiles = workload.batch * math.prod(tiles_along(workload, schedule))
+    inputs = (
+        math.prod(t.m for t in schedule.transforms) * workload.height.stride * workload.width.stride
+    )
+    unit = (
+        positions * (vectors * TRANSFORM_CYCLES + pieces * PIECE_CYCLES)
+        + inputs * SURVEY_CYCLES
+        + 100
+    )
     axes = zip((workload.height, workload.width), schedule.transforms, strict=True)
     share = math.prod(products_along(axis, t) for axis, t in axes) / (positions * pieces)
     panel_bytes = round(panel_bytes * share)
     product = positions * (
         share * _product_cycles(tile, steps, 1) + tile.vectors * TRANSFORM_CYCLES
     )
-    panel = panel_bytes / CACHED_BYTES_PER_CYCLE * (0.4 if streamed else 0.1)
-    tiles = workload.batch * math.prod(tiles_along(workload, schedule))
-    tiles = tiles and max(tiles, tile.rows - 1)
+    panel = panel_bytes / CACHED_BYTES_PER_CYCLE * STREAMING_SHARE * (1 if streamed else 0.25)
+    tiles = max(tiles, ceil_div(tiles, tile.rows) * (tile.rows - 1))  # register tiles run whole
     return Load(tiles, panels, capacity, Costs(unit, panel, product), panels * panel_bytes)
 
 
