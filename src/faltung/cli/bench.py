@@ -20,8 +20,9 @@ from faltung.bench.suites import NETWORK_SUITES, SUITES, TRAINING_SHAPES
 from faltung.cli import bench_choices, bench_sweep
 from faltung.cli.bench_tables import show_latency, show_network_latency, show_race, show_training
 from faltung.cli.info import describe_setup
-from faltung.cli.options import Algorithm, JsonFlag, sizes
+from faltung.cli.options import Algorithm, Device, JsonFlag, sizes
 from faltung.cli.output import Report, complain, print_json, print_table, progress
+from faltung.conv.options import DEVICES, one_of
 from faltung.cpu import peak
 from faltung.notation import EXAMPLE, format_workload, parse_workload
 from faltung.workload import Workload
@@ -46,7 +47,7 @@ _OF_MODULES = *_INSIDE_PYTORCH, "backward"
 _OF_FILES = "sweep", "choices"
 _TARGETS = (
     f"a layer such as {EXAMPLE}, an ONNX file, a network ({', '.join(networks.NETWORKS)}) "
-    f"or a suite ({', '.join(dict.fromkeys([*NETWORK_SUITES, *SUITES, *_MODES, 'tiled']))})"
+    f"or a suite ({', '.join(dict.fromkeys([*NETWORK_SUITES, *SUITES, *_MODES, 'tiled', 'gpu']))})"
 )
 _HELP = f"Each is {_TARGETS}. Or give {' or '.join(_OF_FILES)}, and a CSV file of shapes."
 # Every engine holds all the networks of a race in memory, at several times their files' size.
@@ -71,6 +72,8 @@ def bench(
     ] = "all",
     threads: Annotated[int | None, typer.Option(min=1, help="For every engine.")] = None,
     algorithm: Algorithm = "auto",
+    device: Device = "cpu",
+    quick: Annotated[bool, typer.Option("--quick", help="On a GPU: about 20 s.")] = False,
     rounds: Annotated[
         int | None, typer.Option(min=1, help="Turns that each engine takes: 3, or 2 on a CSV file.")
     ] = None,
@@ -94,6 +97,18 @@ def bench(
 ) -> None:
     """Check Faltung's answers, and time it beside the other engines that are installed."""
     shapes = [sizes(text, "--shape") for text in shape or ()]
+    if one_of(device, "device", DEVICES) == "webgpu" or "gpu" in targets:
+        from faltung.cli.bench_gpu import bench_gpu
+
+        named = [target for target in targets if target != "gpu"]
+        mode, workloads, models = _select(named) if named else (None, [], [])
+        if mode or (batch and not workloads) or (shapes and not models):
+            raise ValueError("a GPU takes layers with any --batch, or networks with any --shape")
+        workloads = [replace(workload, batch=batch or workload.batch) for workload in workloads]
+        bench_gpu(workloads, models, shapes, algorithm, quick=quick, as_json=as_json)
+        return
+    if quick:
+        raise ValueError("--quick is for a GPU")
     if targets[0] in _OF_FILES:
         if len(targets) != 2 or shapes or batch:
             raise ValueError(f"{targets[0]} takes one file, and no --shape or --batch")

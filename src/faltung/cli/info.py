@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import platform
 from typing import Any
 
@@ -31,14 +32,29 @@ def describe_setup(threads: int | None = None) -> dict[str, Any]:
     }
 
 
+def _adapters() -> list[dict[str, Any]] | None:
+    if not importlib.util.find_spec("wgpu"):
+        return None
+    from faltung.webgpu.device import adapters
+
+    return adapters()
+
+
+def adapter_line(adapter: dict[str, Any]) -> str:
+    """A WebGPU adapter in a few words."""
+    return f"{adapter['name']} on {adapter['backend']}" + ", only software" * adapter["software"]
+
+
 def info(as_json: JsonFlag = False) -> None:
-    """Show the version, the CPU as Faltung sees it, and the installed peers."""
-    setup = describe_setup()
+    """Show the version, the CPU as Faltung sees it, WebGPU adapters and the installed peers."""
+    adapters = _adapters()
+    setup = describe_setup() | {"adapters": adapters}
     if as_json:
         print_json(setup)
         return
     caches = (f"{level.upper()} {size >> 10} KiB" for level, size in setup["cache_bytes"].items())
     peers = (f"{name} {version}" for name, version in setup["peers"].items())
+    none = "needs the webgpu extra" if adapters is None else "no adapter"
     print_table(
         [
             ("Faltung", f"{setup['version']} (Python {setup['python']}, LLVM {setup['llvm']})"),
@@ -47,6 +63,7 @@ def info(as_json: JsonFlag = False) -> None:
             ("Threads", str(setup["threads"])),
             ("Data caches", ", ".join(caches)),
             ("Kernel cache", setup["cache_directory"]),
+            *(("WebGPU", line) for line in list(map(adapter_line, adapters or ())) or [none]),
             ("Peers", ", ".join(peers) or "none"),
         ]
     )

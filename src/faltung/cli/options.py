@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Device = Annotated[str, typer.Option(help="cpu, or webgpu for a GPU.")]
 Algorithm = Annotated[str, typer.Option(help="As in conv2d.")]
 
 # Larger sizes would overflow in the libraries that are handed them.

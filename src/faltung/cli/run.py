@@ -17,7 +17,7 @@ from faltung.cli import image_options, results
 from faltung.cli.classes import read_labels, top_classes
 from faltung.cli.images import Array
 from faltung.cli.inputs import blame, find_jobs, read_job
-from faltung.cli.options import Algorithm, JsonFlag, numbers, sizes
+from faltung.cli.options import Algorithm, Device, JsonFlag, numbers, sizes
 from faltung.cli.output import Report, complain, print_json, print_table, progress
 from faltung.cli.tiled import run_tiled
 from faltung.network import load
@@ -64,6 +64,7 @@ def run(
     profile: Annotated[bool, typer.Option("--profile", help="Time each layer.")] = False,
     threads: Annotated[int | None, typer.Option(min=1, help="By default, every core.")] = None,
     algorithm: Algorithm = "auto",
+    device: Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
     """Run a network on images or arrays, and show or save its outputs."""
@@ -86,7 +87,7 @@ def run(
     if labels:
         with blame(labels):
             names = read_labels(labels)
-    network = load(model, threads=threads, algorithm=algorithm)
+    network = load(model, threads=threads, algorithm=algorithm, device=device)
     if tile:
         tensors = tensor or [port.name for port in network.outputs]
         if len(inputs) != 1 or len(tensors) != 1 or not output or form or profile or labels:

@@ -49,7 +49,7 @@ fn tap_at(k: i32) -> vec3i {
 
 
 def _patches(s: Shader, workload: Workload, x: View | None) -> None:
-    """Define the pixel of a row of the im2col matrix, the tap of a column, and with `x` its data."""
+    """Define the pixel of a row of the im2col matrix, the tap of a column, and with `x`, data."""
     s.numbers(rows_out=workload.height.output, columns_out=workload.width.output)
     s.numbers(tap_length=round_up(workload.group_inputs, LANES), kernel_width=workload.width.kernel)
     s.define(_PATCH)

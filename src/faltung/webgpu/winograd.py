@@ -58,8 +58,10 @@ class Transforms:
             s.numbers(**{f"{name}_{field}": value for field, value in pieces._asdict().items()})
             taps, outputs = f"p.{name}_tap_step", f"p.{name}_output_step"
             s.define(f"""
-fn {name}_first_tap(piece: i32) -> i32 {{ return piece / {taps} * {taps} * {f.r} + piece % {taps}; }}
-fn {name}_first_output(t: i32) -> i32 {{ return t / {outputs} * {outputs} * {f.m} + t % {outputs}; }}
+fn {name}_first_tap(n: i32) -> i32 {{ return n / {taps} * {taps} * {f.r} + n % {taps}; }}
+fn {name}_first_output(t: i32) -> i32 {{
+  return t / {outputs} * {outputs} * {f.m} + t % {outputs};
+}}
 fn {name}_tile(o: i32) -> i32 {{ return o / ({outputs} * {f.m}) * {outputs} + o % {outputs}; }}""")
         return s
 
@@ -74,7 +76,7 @@ fn {name}_tile(o: i32) -> i32 {{ return o / ({outputs} * {f.m}) * {outputs} + o 
             let row = down_first_output(band); let column = across_first_output(strip);"""
 
     def pack(self, w: View, packed: View) -> list[Dispatch]:
-        """Transform the weights to (position, group, piece and input, output), filled with zeros."""
+        """Transform the weights to (position, group, piece and input, output), padded with 0."""
         s, block, workload = self._shader(), Block(), self._workload
         s.read(w=w.transposed(0, 2, 3, 4, 1))
         s.write(packed=packed)
@@ -182,7 +184,7 @@ fn put(image: i32, row: i32, column: i32, g: i32, c: i32, value: vec4f) {
         return dispatches + self._repair(x, w, verdicts, y, epilogue)
 
     def _survey(self, energies: View, verdicts: View, parts: int) -> list[Dispatch]:
-        """Give each output 0 if it is sound, 1 if its window is all zero, and 2 if it is spoiled."""
+        """Give each output 0 if it is sound, 1 if its window is all zero, and 2 if spoiled."""
         s, workload = self._shader(), self._workload
         windows.source(s, energies, workload.height, workload.width)
         s.write(verdicts=verdicts)
