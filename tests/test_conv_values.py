@@ -147,3 +147,16 @@ def test_an_outlier_is_contained_where_squares_leave_float32(scale):
     expected = fl.conv2d(x.astype(np.float64), w, padding=1, algorithm="direct")
     y[..., 8:11, 8:11] = expected[..., 8:11, 8:11] = 0
     assert np.abs(y - expected).max() <= 1e-3 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(16, 16, 8), (10, 16, 6), (16, 32, 6)])
+def test_narrow_groups_are_transformed_together_and_stay_apart(inputs, outputs, groups):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2, inputs * groups, 15, 17)).astype(np.float32)
+    w = rng.standard_normal((outputs * groups, inputs, 3, 3)).astype(np.float32)
+    x[0, inputs, 7, 7] = x[0, 0, 5, 5] = np.nan
+    options = {"padding": 1, "groups": groups}
+    expected = fl.conv2d(x.astype(np.float64), w, algorithm="direct", **options)
+    y, alone = (fl.conv2d(x, w, algorithm="winograd4", threads=n, **options) for n in (5, 1))
+    np.testing.assert_array_equal(y, alone)
+    np.testing.assert_allclose(y, expected, rtol=0, atol=3e-5 * np.nanmax(np.abs(expected)))

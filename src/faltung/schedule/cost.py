@@ -117,6 +117,16 @@ def tiles_along(workload: Workload, schedule: Schedule) -> list[int]:
     return counts
 
 
+def bundle(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> int:
+    """How many groups Winograd transforms together, so that narrow ones fill its loops."""
+    width = schedule.tile.width(cpu.vector_bytes // itemsize)
+    one_piece = winograd_steps(workload, schedule) == workload.group_inputs
+    if workload.group_outputs % width or schedule.tile.fold > 1 or not one_piece:
+        return 1
+    most = 4 * cpu.vector_bytes // itemsize // max(workload.group_inputs, workload.group_outputs)
+    return max(n for n in range(1, max(most, 1) + 1) if workload.groups % n == 0)
+
+
 def winograd_steps(workload: Workload, schedule: Schedule) -> int:
     """The length of the sum at each position of a tile."""
     axes = zip((workload.height, workload.width), schedule.transforms, strict=True)
@@ -142,11 +152,9 @@ def _winograd(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -
     inputs = (
         math.prod(t.m for t in schedule.transforms) * workload.height.stride * workload.width.stride
     )
-    unit = (
-        positions * (vectors * TRANSFORM_CYCLES + pieces * PIECE_CYCLES)
-        + inputs * SURVEY_CYCLES
-        + 100
-    )
+    overhead = positions * pieces * PIECE_CYCLES + inputs * SURVEY_CYCLES + 100
+    together = bundle(workload, schedule, itemsize, cpu)
+    unit = positions * vectors * TRANSFORM_CYCLES + overhead / together
     axes = zip((workload.height, workload.width), schedule.transforms, strict=True)
     share = math.prod(products_along(axis, t) for axis, t in axes) / (positions * pieces)
     panel_bytes = round(panel_bytes * share)

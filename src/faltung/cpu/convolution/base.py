@@ -102,7 +102,8 @@ class Algorithm(ABC):
         self.workload, self.schedule, self.dtype = workload, schedule, dtype
         self.lanes = target.lanes(dtype)
         self.sum_type = dtype if dtype.kind == "f" else np.dtype(np.int32)
-        self.load = cost.load(workload, schedule, dtype.itemsize, describe_cpu(target))
+        self.cpu = describe_cpu(target)
+        self.load = cost.load(workload, schedule, dtype.itemsize, self.cpu)
 
     @property
     def width(self) -> int:

@@ -52,7 +52,7 @@ def tile_inputs(
 
 
 class Winograd(Algorithm):
-    """A work item is a box of tiles and some panels of one group."""
+    """A work item is a box of tiles and some panels of one group, or a bundle of narrow groups."""
 
     stores_early = False
 
@@ -61,6 +61,10 @@ class Winograd(Algorithm):
         return tilings_of(
             self.workload, self.schedule, "forward" if self.dtype.kind == "f" else "integer"
         )
+
+    @functools.cached_property
+    def _bundle(self) -> int:
+        return cost.bundle(self.workload, self.schedule, self.dtype.itemsize, self.cpu)
 
     @property
     def _positions(self) -> int:
@@ -104,8 +108,12 @@ class Winograd(Algorithm):
 
     def regions(self, threads: int, unit: tuple[int, int] = (1, 1)) -> Regions:
         workload = self.workload
-        pixels, panel_parts = self.cut_pixels(threads, unit, self.period, workload.groups)
-        outputs = workload.group_outputs
+        pixels, panel_parts = self.cut_pixels(
+            threads, unit, self.period, workload.groups // self._bundle
+        )
+        outputs = workload.group_outputs * self._bundle
+        # A bundle stays whole: the outlier guard must see the same inputs for any thread count.
+        panel_parts = panel_parts if self._bundle == 1 else 1
         channels = [
             (first + start, first + stop)
             for first in range(0, workload.out_channels, outputs)
@@ -159,7 +167,11 @@ class Winograd(Algorithm):
         capacity = min(tiles, self.load.capacity)
         # A piece's last vector is written whole, so there is room for it after the last piece too.
         input_stride = self._row_stride(
-            self._steps + -workload.group_inputs % self.lanes, self.dtype
+            self._steps * self._bundle
+            + self.lanes
+            - 1
+            - (workload.group_inputs * self._bundle - 1) % self.lanes,
+            self.dtype,
         )
         product_stride = self._row_stride(round_up(channels, self.width), self.sum_type)
         rows_run = max(capacity + 1, ceil_div(capacity, tile.rows) * (tile.rows - 1))

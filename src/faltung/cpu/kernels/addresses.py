@@ -51,6 +51,12 @@ def _position(axis: Axis, output: Index, tap: Index) -> Value:
     return position
 
 
+def group_channels(outputs: Span, group_inputs: Value, group_outputs: Value) -> Span:
+    """The input channels of the groups that a range of output channels belongs to."""
+    last = (outputs.stop - 1) // group_outputs
+    return Span(outputs.start // group_outputs * group_inputs, (last + 1) * group_inputs)
+
+
 def each_row(k: Builder, region: Region) -> Iterator[tuple[Value, Value]]:
     """Loop over the images and rows of a region."""
     with k.loop(*region.images) as image, k.loop(*region.rows) as row:

@@ -17,7 +17,7 @@ import numpy as np
 
 from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.values import Index, Pointer, Type, Value
-from faltung.cpu.kernels.addresses import PixelTable, Source
+from faltung.cpu.kernels.addresses import PixelTable, Source, group_channels
 from faltung.cpu.kernels.direct import convolve
 from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask, pixel_tensors
 from faltung.cpu.kernels.packing import Filter, packer
@@ -152,11 +152,11 @@ def survey(
 ) -> None:
     """List the outputs whose tile has more than `limit` times the energy of their window."""
     height, width, lanes, stride = source.height, source.width, k.lanes(_ENERGY), energy.stride
-    group = region.channels.start // group_outputs
-    channels = Span(group * group_inputs, (group + 1) * group_inputs)
+    channels = group_channels(region.channels, group_inputs, group_outputs)
     top, left = source.row(region.rows.start, 0), source.column(region.columns.start, 0)
     bottom = source.row(down.round_up(region.rows) - 1, down.pieces.kernel - 1) + 1
     right = source.column(across.round_up(region.columns) - 1, across.pieces.kernel - 1) + 1
+    bundled = channels.size > group_inputs
     tile_line, weakest_line = energy.windows, energy.windows + stride
 
     def window_sum(line: Pointer, column: Value) -> Value:
@@ -200,8 +200,8 @@ def survey(
                         for row in _each_output(k, down, first_row, region.rows):
                             line.set(line.get() + stride)
                             window = window_sum(line.get(), column)
-                            # A window that holds a NaN gives NaN either way.
-                            with k.when(~(tile < window * limit) & window.eq(window)):
+                            # A window that holds a NaN gives NaN either way, in its own group.
+                            with k.when(~(tile < window * limit) & (window.eq(window) | bundled)):
                                 lists = (findings.blank.words, findings.spoiled.words)
                                 PixelList(k.choose(window.eq(0.0), *lists)).append(
                                     image, row, column

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from faltung.cpu.jit.builder import Builder
 from faltung.cpu.jit.values import FLOAT32, INT32, Pointer, Type, Value
-from faltung.cpu.kernels.addresses import Source
+from faltung.cpu.kernels.addresses import Source, group_channels
 from faltung.cpu.kernels.epilogue import Epilogue
 from faltung.cpu.kernels.fetching import Fetcher
 from faltung.cpu.kernels.tile import Lookahead, each_tile
@@ -131,6 +131,7 @@ def _multiply(
     weights: Weights,
     panels: Span,
     tilings: tuple[Tiling, Tiling],
+    groups: Groups,
     quantizer: Quantizer | None,
 ) -> None:
     """`products[position] = inputs[position] @ weights[position]` for every position."""
@@ -149,6 +150,7 @@ def _multiply(
         wraps = (panel + 1).eq(panels.stop)
         next_panel = k.choose(wraps, panel_at(next_position, panels.start), current + depth * width)
         inputs = (block.slots + (position + 1) * block.slot_stride).cast(factor)
+        inputs += (panel - panels.start) * width // groups.outputs * groups.inputs
         products = block.slots + position * block.slot_stride + (panel - panels.start) * width
         for steps, following, is_last in _each_block(k, weights, tilings, position):
             next_block = k.choose(is_last, next_panel, current + following * width)
@@ -182,14 +184,15 @@ def winograd(
     block: Block,
     quantizer: Quantizer | None,
 ) -> None:
-    """`y = epilogue(x * w)` for a region that starts at a tile and a panel, within one group.
+    """`y = epilogue(x * w)` for a region that starts at a tile and a panel.
 
+    It lies within one group, or holds several whose outputs are whole panels and inputs one piece.
     Channels are innermost in all tensors, and `y` overlaps nothing that is read.
     """
     factor = weights.packed.element
     width = tile.width(k.lanes(factor))
     group = region.channels.start // groups.outputs
-    inputs = Span(group * groups.inputs, (group + 1) * groups.inputs)
+    inputs = group_channels(region.channels, groups.inputs, groups.outputs)
     first_panel = group * ((groups.outputs + (width - 1)) // width)
     first_panel += region.channels.start % groups.outputs // width
     panels = Span(first_panel, first_panel + (region.channels.size + (width - 1)) // width)
@@ -213,7 +216,7 @@ def winograd(
                 requantize=quantizer.level if quantizer else None,
             )  # fmt: skip
         with k.subroutine("multiply"):
-            _multiply(k, tile, block, tiles, weights, panels, (down, across), quantizer)
+            _multiply(k, tile, block, tiles, weights, panels, (down, across), groups, quantizer)
         with k.subroutine("output"), k.loop(0, tiles, never_empty=True) as t:
             products = block.slots.cast(leaving) + t * block.product_stride
             transform_output(
