@@ -48,7 +48,7 @@ def adapter_line(adapter: dict[str, Any]) -> str:
 def info(as_json: JsonFlag = False) -> None:
     """Show the version, the CPU as Faltung sees it, WebGPU adapters and the installed peers."""
     adapters = _adapters()
-    setup = describe_setup() | {"adapters": adapters}
+    setup: dict[str, Any] = {**describe_setup(), "adapters": adapters}
     if as_json:
         print_json(setup)
         return
