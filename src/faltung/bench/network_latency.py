@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import gc
+import statistics
 import tempfile
 import time
 import timeit
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,7 @@ class NetworkLatency:
     """The same with the kernels on disk."""
     steady: float
     new_size: float | None
-    """What the first call on a wider input takes beyond later ones; None if the width is fixed."""
+    """The median extra time of a first call, over five new widths; None if the width is fixed."""
     new_size_kernels: int | None
     file_bytes: int
     memory_bytes: int
@@ -93,8 +95,10 @@ def _new_size(path: Path, model: WholeNetwork, options: Options) -> tuple[float,
     network = faltung.load(path, threads=options.threads, algorithm=options.algorithm)
     (x,) = model.inputs().values()
     network(x)
-    wider = np.pad(x, [(0, 0)] * 3 + [(0, WIDER_BY)], "wrap")
-    return resize_cost(lambda: network(wider))
+    # A size that brings a layer into a new class also compiles and packs, so several are tried.
+    inputs = (np.pad(x, [(0, 0)] * 3 + [(0, WIDER_BY * n)], "wrap") for n in range(1, 6))
+    seconds, kernels = zip(*(resize_cost(partial(network, wider)) for wider in inputs), strict=True)
+    return statistics.median(seconds), sum(kernels)
 
 
 def _memory(
