@@ -69,7 +69,7 @@ def _plans_for(machine, run):
     """Plans are made for `machine`, and handed to `run(program, threads, addresses)`."""
 
     def keep(self, steps, thread_count, _target=None):
-        self.program = plan.Program(steps, machine)
+        self.program = plan.StepTable(steps, machine)
         self.threads = min(thread_count, self.program.most_items)
         self.scratch_bytes = self.program.scratch_bytes
 

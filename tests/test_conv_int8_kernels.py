@@ -15,8 +15,8 @@ from faltung.cpu.convolution.calibrated import CalibratedConvolution, Calibratio
 from faltung.cpu.jit import compiler
 from faltung.cpu.jit.target import cross, host, runnable_isas
 from faltung.cpu.kernels.epilogue import Epilogue, Operand
-from faltung.cpu.plan import Program, View
-from faltung.elementwise import Program as Formula
+from faltung.cpu.plan import StepTable, View
+from faltung.elementwise import Program
 from faltung.notation import parse_workload
 
 # The instructions that multiply bytes, and 16-bit numbers.
@@ -58,13 +58,13 @@ def check_code(name):
         y = dense(1, workload.output_shape)._replace(dtype=np.dtype(np.uint8))
         w = dense(2, workload.weight_shape)._replace(dtype=kernels.algorithm.dtype)
         operands = (Operand.of(one.broadcast(y.shape)),) * 3
-        formula = Formula((("quantize", (0, 1, 2, 3)),))
+        formula = Program((("quantize", (0, 1, 2, 3)),))
         steps = kernels.steps(
             x, w, w, y, Epilogue(formula, operands, kernels.offset(zero_point)), 2
         )
         steps += kernels.pack(w, w, 2) if algorithm != "calibrated" else []
         product, loops = re.compile(TARGETS[name][algorithm == "winograd4"]), []
-        for function in dict.fromkeys(Program(steps, target).functions.values()):
+        for function in dict.fromkeys(StepTable(steps, target).functions.values()):
             ir = function.generate()
             assert compiler.undefined_symbols(compiler.object_code(ir, target)) == [], function.name
             if function.kernel.__name__ in ("direct", "winograd"):

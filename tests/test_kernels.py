@@ -8,7 +8,7 @@ from helpers import run_script
 
 from faltung.cpu.convolution import WeightGradient
 from faltung.cpu.jit.target import cross
-from faltung.cpu.plan import Program
+from faltung.cpu.plan import StepTable
 from faltung.cpu.views import View, dense_strides
 from faltung.notation import parse_workload
 
@@ -26,7 +26,7 @@ def gradient_program(text, algorithm, target, order="NHWC"):
     kernels = WeightGradient(workload, FLOAT, target, algorithm)
     x, dy = dense(0, workload.input_shape, order), dense(1, workload.output_shape, order)
     workspace, dw = View.flat(kernels.workspace_bytes, FLOAT, 2), dense(3, workload.weight_shape)
-    return kernels, Program(kernels.steps(x, dy, workspace, dw, 2), target)
+    return kernels, StepTable(kernels.steps(x, dy, workspace, dw, 2), target)
 
 
 needs_guard_pages = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeVar
 
 
-class Operand(Protocol):
+class Real(Protocol):
     """A back end's floating-point value. Comparisons give what `Math.where` takes."""
 
     def __add__(self, other: Self | float, /) -> Self: ...
@@ -28,7 +28,7 @@ class Operand(Protocol):
     def __gt__(self, other: Self | float, /) -> Any: ...
 
 
-T = TypeVar("T", bound=Operand)
+T = TypeVar("T", bound=Real)
 
 
 class Math(Protocol[T]):
@@ -67,13 +67,12 @@ class Formula(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Activation:
-    """A formula, its rough cost in vector instructions, and its default `alpha` if it takes one.
+    """A formula, its gradients, and its default `alpha` if it takes one.
 
     `gradients` are those of `x` and of any `alpha`, as `elementwise.GRADIENTS` describes them.
     """
 
     apply: Formula
-    operations: int
     gradients: tuple[Callable[..., Any], ...]
     default_alpha: float | None = None
 
@@ -150,14 +149,14 @@ def _hardswish_gradient(m: Any, dy: Any, x: Any) -> Any:
 
 
 ACTIVATIONS: Mapping[str, Activation] = {
-    "relu": Activation(_relu, 1, (_relu_gradient,)),
-    "relu6": Activation(_relu6, 2, (_relu6_gradient,)),
-    "leaky_relu": Activation(_leaky_relu, 3, _LEAKY_RELU_GRADIENTS, default_alpha=0.01),
-    "prelu": Activation(_leaky_relu, 3, _LEAKY_RELU_GRADIENTS, default_alpha=0.25),
-    "elu": Activation(_elu, 20, _ELU_GRADIENTS, default_alpha=1.0),
-    "sigmoid": Activation(_sigmoid, 22, (lambda _m, dy, y: dy * y * (1.0 - y),)),
-    "tanh": Activation(_tanh, 26, (lambda _m, dy, y: dy * (1.0 - y * y),)),
-    "silu": Activation(_silu, 22, (_silu_gradient,)),
-    "gelu": Activation(_gelu, 32, (_gelu_gradient,)),
-    "hardswish": Activation(_hardswish, 5, (_hardswish_gradient,)),
+    "relu": Activation(_relu, (_relu_gradient,)),
+    "relu6": Activation(_relu6, (_relu6_gradient,)),
+    "leaky_relu": Activation(_leaky_relu, _LEAKY_RELU_GRADIENTS, default_alpha=0.01),
+    "prelu": Activation(_leaky_relu, _LEAKY_RELU_GRADIENTS, default_alpha=0.25),
+    "elu": Activation(_elu, _ELU_GRADIENTS, default_alpha=1.0),
+    "sigmoid": Activation(_sigmoid, (lambda _m, dy, y: dy * y * (1.0 - y),)),
+    "tanh": Activation(_tanh, (lambda _m, dy, y: dy * (1.0 - y * y),)),
+    "silu": Activation(_silu, (_silu_gradient,)),
+    "gelu": Activation(_gelu, (_gelu_gradient,)),
+    "hardswish": Activation(_hardswish, (_hardswish_gradient,)),
 }

@@ -20,8 +20,8 @@ def _activation(activation: Activation) -> Formula:
     return activation.apply
 
 
-def _either_nan(m: Any, a: Any, b: Any, result: Any) -> Any:
-    """`result`, which is NaN if `a` is, made NaN if `b` is too."""
+def _either_nan(m: Any, b: Any, result: Any) -> Any:
+    """An extreme that keeps a NaN in its first operand, made to keep one in `b` too."""
     return m.where(m.is_nan(b), b, result)
 
 
@@ -47,8 +47,8 @@ _FORMULAS: Mapping[str, Formula] = {
     "multiply": lambda _m, a, b: a * b,
     "divide": lambda _m, a, b: a / b,
     "affine": lambda m, x, scale, shift: m.multiply_add(x, scale, shift),
-    "maximum": lambda m, a, b: _either_nan(m, a, b, m.maximum(a, b)),
-    "minimum": lambda m, a, b: _either_nan(m, a, b, m.minimum(a, b)),
+    "maximum": lambda m, a, b: _either_nan(m, b, m.maximum(a, b)),
+    "minimum": lambda m, a, b: _either_nan(m, b, m.minimum(a, b)),
     "clip": lambda m, x, low, high: m.minimum(m.maximum(x, low), high),
     # Rounds to even before the zero point is added, as ONNX does. NaN becomes the lowest value.
     "quantize": lambda m, x, zero_point, low, high: (

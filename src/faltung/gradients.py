@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.conv.arrays import Array, Tensor
+from faltung.conv.arrays import Array, TensorLike
 from faltung.feeds import Request, Slot, convert
 from faltung.graph.gradients import (
     LOSS,
@@ -73,8 +73,8 @@ class Differentiator:
     def __call__(
         self,
         graph: Graph,
-        feeds: Mapping[str, Tensor],
-        output_grads: Mapping[str, Tensor] | None,
+        feeds: Mapping[str, TensorLike],
+        output_grads: Mapping[str, TensorLike] | None,
         wrt: Iterable[str] | str | None,
         seed: int | np.random.Generator | None,
     ) -> Gradients:

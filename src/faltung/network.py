@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from faltung.analysis import Analysis, input_size_for
-from faltung.conv.arrays import Array, Tensor, as_array
+from faltung.conv.arrays import Array, TensorLike, as_array
 from faltung.conv.geometry import integer, pair, shape_argument
 from faltung.conv.options import DEVICES, one_of
 from faltung.cpu import peak
@@ -121,13 +121,13 @@ class Network:
         """Read-only arrays by name. Assigning to a name binds a copy of the new values."""
         return Weights(self)
 
-    def __call__(self, *inputs: Tensor) -> Any:
+    def __call__(self, *inputs: TensorLike) -> Any:
         """The output for these inputs, or a tuple if there are several outputs."""
         results = self._run(self._named(inputs), self._output_names)
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(
-        self, feeds: Mapping[str, Tensor], outputs: Iterable[str] | str | None = None
+        self, feeds: Mapping[str, TensorLike], outputs: Iterable[str] | str | None = None
     ) -> dict[str, Array]:
         """Compute tensors by name, by default the outputs. Only the nodes that they need run.
 
@@ -138,8 +138,8 @@ class Network:
 
     def gradients(
         self,
-        feeds: Mapping[str, Tensor],
-        output_grads: Mapping[str, Tensor] | None = None,
+        feeds: Mapping[str, TensorLike],
+        output_grads: Mapping[str, TensorLike] | None = None,
         wrt: Iterable[str] | str | None = None,
         *,
         seed: int | np.random.Generator | None = None,
@@ -215,7 +215,9 @@ class Network:
         return input_size_for(self._graph, pair(size, "size", least=1), name)
 
     def profile(
-        self, *inputs: Tensor | Mapping[str, Tensor], outputs: Iterable[str] | str | None = None
+        self,
+        *inputs: TensorLike | Mapping[str, TensorLike],
+        outputs: Iterable[str] | str | None = None,
     ) -> Profile:
         """Time each step. The arguments are those of a call, or the feeds of `run`."""
         by_name = len(inputs) == 1 and isinstance(inputs[0], Mapping)
@@ -261,7 +263,7 @@ class Network:
             return self._output_names
         return (outputs,) if isinstance(outputs, str) else tuple(outputs)
 
-    def _float_labels(self, feeds: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def _float_labels(self, feeds: Mapping[str, TensorLike]) -> Mapping[str, TensorLike]:
         if not self._graph.labels or not isinstance(feeds, Mapping):
             return feeds
         labels = {name: as_array(feeds[name], name) for name in self._graph.labels if name in feeds}
@@ -281,7 +283,7 @@ class Network:
             checked[name] = slot(checked[name])
         return checked, request
 
-    def _run(self, feeds: Mapping[str, Tensor], outputs: tuple[str, ...]) -> list[Array]:
+    def _run(self, feeds: Mapping[str, TensorLike], outputs: tuple[str, ...]) -> list[Array]:
         checked, request = self._check(feeds, outputs)
         engine = self._engine
         results = engine.run(checked, outputs)
@@ -297,7 +299,7 @@ class Network:
             self._engine = self._new_engine(self._graph)
             self._differentiator = None
 
-    def _rebind(self, name: str, value: Tensor) -> None:
+    def _rebind(self, name: str, value: TensorLike) -> None:
         array = np.array(weight_slot(self._graph, name)(value), order="C")
         array.flags.writeable = False
         with self._rebinding:
@@ -337,7 +339,7 @@ class Weights(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         return self._network.graph.weights[name].value.view()
 
-    def __setitem__(self, name: str, value: Tensor) -> None:
+    def __setitem__(self, name: str, value: TensorLike) -> None:
         if name not in self:
             raise KeyError(f"there is no weight named {name!r}{suggestion(name, self)}")
         self._network._rebind(name, value)

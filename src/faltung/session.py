@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import TensorProto, TypeProto, helper
 
-from faltung.conv.arrays import Array, Tensor
+from faltung.conv.arrays import Array, TensorLike
 from faltung.formats.onnx import Source
 from faltung.graph.model import Port
 from faltung.network import load
@@ -67,7 +67,7 @@ class InferenceSession:
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Tensor],
+        input_feed: Mapping[str, TensorLike],
         run_options: Any = None,
     ) -> list[Array]:
         """The named tensors, or all outputs if none are named."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from faltung.analysis.sizes import Misfit, Resizer, misfit
 from faltung.analysis.tracking import Pair, ReceptiveField, follow, image_axes, like_first
-from faltung.analysis.walk import Step, input_shapes, input_tensors, walk
+from faltung.analysis.walk import NodeStep, input_shapes, input_tensors, walk
 from faltung.cpu.convolution import Convolution, TransposedConvolution
 from faltung.cpu.jit.target import host
 from faltung.graph.model import Graph
@@ -58,7 +58,7 @@ def _bytes(x: Tensor) -> int:
     return math.prod(x.shape) * x.dtype.itemsize
 
 
-def _parameters(step: Step) -> dict[str, int]:
+def _parameters(step: NodeStep) -> dict[str, int]:
     """The elements of each constant that a node computes with, other than scalars and settings."""
     settings = operator.parameters if (operator := lookup(step.node)) else ()
     names = (name for index, name in enumerate(step.node.inputs) if index not in settings)
@@ -69,11 +69,11 @@ def _parameters(step: Step) -> dict[str, int]:
     }
 
 
-def _layers(graph: Graph, steps: Iterable[Step]) -> Iterator[list[Step]]:
+def _layers(graph: Graph, steps: Iterable[NodeStep]) -> Iterator[list[NodeStep]]:
     """The steps that depend on an input. One that makes no blob goes with its only reader."""
     varying = [s for s in steps if not (s.outputs and all(y.constant for y in s.outputs.values()))]
     readers = Counter(name for step in varying for name in step.inputs)
-    waiting: dict[str, list[Step]] = {}
+    waiting: dict[str, list[NodeStep]] = {}
     for step in varying:
         layer = [*(earlier for name in step.inputs for earlier in waiting.pop(name, ())), step]
         name, *others = step.node.outputs or ("",)
@@ -103,7 +103,7 @@ class TensorInfo:
     parameters: int = 0
     traffic: int = 0
     misfit: Misfit | None = None
-    _steps: Sequence[Step] = field(default=(), repr=False, compare=False)
+    _steps: Sequence[NodeStep] = field(default=(), repr=False, compare=False)
     _algorithm: str = field(default="auto", repr=False)
 
     @property

@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from faltung.analysis.tracking import Pair, image_axes, like_first
-from faltung.analysis.walk import Step, declared_shape, input_shapes, input_tensors, walk
+from faltung.analysis.walk import NodeStep, declared_shape, input_shapes, input_tensors, walk
 from faltung.graph.model import Graph, Node
 from faltung.graph.primitives import Conv, Pool, Shape
 from faltung.graph.segments import needed
@@ -55,7 +55,7 @@ def _excess(node: Node, axis: Axis, side: int) -> int:
     return max(beyond - (pads[side - 2] if pads else 0), 0)
 
 
-def misfit(step: Step) -> Misfit | None:
+def misfit(step: NodeStep) -> Misfit | None:
     """How a node's window fails to fit its input, if it has one and it does."""
     for call in step.calls:
         if isinstance(primitive := call.primitive, Conv | Pool):
@@ -79,13 +79,13 @@ class Resizer:
         """The present one."""
         return self._shapes[self._images[0]][self._axes[side]]
 
-    def steps(self, side: int, size: int) -> Iterator[Step]:
+    def steps(self, side: int, size: int) -> Iterator[NodeStep]:
         """As `walk`, with the inputs as the outputs of a first step."""
         axis, shapes = self._axes[side], dict(self._shapes)
         for name in self._images:
             shapes[name] = (*shapes[name][:axis], size, *shapes[name][axis + 1 :])
         inputs = input_tensors(self._graph, shapes)
-        yield Step(Node("Input", "", (), tuple(inputs), {}, 1), {}, inputs, [], native=True)
+        yield NodeStep(Node("Input", "", (), tuple(inputs), {}, 1), {}, inputs, [], native=True)
         yield from walk(self._graph, self._nodes, inputs)
 
     def fits(self, side: int, size: int) -> bool:
@@ -112,11 +112,11 @@ class Resizer:
         return below, above
 
 
-def _misfits_along(side: int, steps: Iterable[Step]) -> Iterator[bool]:
+def _misfits_along(side: int, steps: Iterable[NodeStep]) -> Iterator[bool]:
     return (any(pair[side] for pair in misfit(step) or ()) for step in steps)
 
 
-def _shapes_of(steps: Iterable[Step]) -> dict[str, Shape]:
+def _shapes_of(steps: Iterable[NodeStep]) -> dict[str, Shape]:
     return {name: y.shape for step in steps for name, y in step.outputs.items() if not y.constant}
 
 

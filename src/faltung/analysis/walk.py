@@ -36,7 +36,7 @@ class Opaque(Primitive):
         return self.to
 
 
-class Step(NamedTuple):
+class NodeStep(NamedTuple):
     """A node with those of its tensors whose shapes are known. It is `native` if it has a trace."""
 
     node: Node
@@ -83,7 +83,7 @@ def input_tensors(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, Tensor
     }
 
 
-def walk(graph: Graph, nodes: Iterable[Node], given: Mapping[str, Tensor]) -> Iterator[Step]:
+def walk(graph: Graph, nodes: Iterable[Node], given: Mapping[str, Tensor]) -> Iterator[NodeStep]:
     """Trace the nodes in order. A `ShapeError` names the first that the sizes do not suit."""
     tensors = dict(given)
     for node in nodes:
@@ -98,12 +98,12 @@ def walk(graph: Graph, nodes: Iterable[Node], given: Mapping[str, Tensor]) -> It
         if inputs.keys() >= set(filter(None, node.inputs)):
             step = _traced(graph, node, inputs) or _inferred(node, inputs)
         else:
-            step = Step(node, inputs, {}, [], native=False)
+            step = NodeStep(node, inputs, {}, [], native=False)
         tensors.update(step.outputs)
         yield step
 
 
-def _traced(graph: Graph, node: Node, inputs: dict[str, Tensor]) -> Step | None:
+def _traced(graph: Graph, node: Node, inputs: dict[str, Tensor]) -> NodeStep | None:
     # A node without a rule is evaluated only on short lists, which may be part of a shape.
     if lookup(node) is None and (
         any(not x.constant or math.prod(x.shape) > cold.PARAMETER_ELEMENTS for x in inputs.values())
@@ -113,17 +113,17 @@ def _traced(graph: Graph, node: Node, inputs: dict[str, Tensor]) -> Step | None:
     segment = trace_segment(graph, (node,), 0, inputs, list(filter(None, node.outputs)))
     if segment.cold is not None or not segment.stop:
         return None
-    return Step(node, inputs, segment.live, segment.calls, native=True)
+    return NodeStep(node, inputs, segment.live, segment.calls, native=True)
 
 
-def _inferred(node: Node, inputs: dict[str, Tensor]) -> Step:
+def _inferred(node: Node, inputs: dict[str, Tensor]) -> NodeStep:
     outputs, calls = cold.predicted(node, inputs), []
     for name, y in outputs.items():
         if inputs and all(x.constant for x in inputs.values()) and not is_random(node):
             y.constant = _deferred(node, inputs, name, y)
         else:
             calls += _stand_ins(node, tuple(inputs.values()), y)
-    return Step(node, inputs, outputs, calls, native=False)
+    return NodeStep(node, inputs, outputs, calls, native=False)
 
 
 def _deferred(node: Node, inputs: Mapping[str, Tensor], name: str, y: Tensor) -> Constant:

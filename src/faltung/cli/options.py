@@ -10,6 +10,7 @@ import typer
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Device = Annotated[str, typer.Option(help="cpu, or webgpu for a GPU.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="By default, every core.")]
 Algorithm = Annotated[str, typer.Option(help="As in conv2d.")]
 
 # Larger sizes would overflow in the libraries that are handed them.

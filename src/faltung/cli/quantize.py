@@ -14,7 +14,7 @@ from faltung import quantization
 from faltung.cli import image_options, results
 from faltung.cli.images import Array
 from faltung.cli.inputs import find_jobs, read_job
-from faltung.cli.options import JsonFlag
+from faltung.cli.options import JsonFlag, Threads
 from faltung.cli.output import print_json, progress
 from faltung.network import load
 
@@ -59,7 +59,7 @@ def quantize(
     std: image_options.Std = None,
     imagenet: image_options.ImageNet = False,
     layout: image_options.InputLayout = None,
-    threads: Annotated[int | None, typer.Option(min=1, help="By default, every core.")] = None,
+    threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Quantize a network to 8 bits, and show each layer's error."""

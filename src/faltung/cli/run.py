@@ -17,7 +17,7 @@ from faltung.cli import image_options, results
 from faltung.cli.classes import read_labels, top_classes
 from faltung.cli.images import Array
 from faltung.cli.inputs import blame, find_jobs, read_job
-from faltung.cli.options import Algorithm, Device, JsonFlag, numbers, sizes
+from faltung.cli.options import Algorithm, Device, JsonFlag, Threads, numbers, sizes
 from faltung.cli.output import Report, complain, print_json, print_table, progress
 from faltung.cli.tiled import run_tiled
 from faltung.network import load
@@ -62,7 +62,7 @@ def run(
         typer.Option(metavar="HxW", help="Run one huge image in tiles. It may be a .zarr array."),
     ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each layer.")] = False,
-    threads: Annotated[int | None, typer.Option(min=1, help="By default, every core.")] = None,
+    threads: Threads = None,
     algorithm: Algorithm = "auto",
     device: Device = "cpu",
     as_json: JsonFlag = False,

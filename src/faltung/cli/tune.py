@@ -9,7 +9,7 @@ import typer
 
 from faltung.bench.layer import conv_arguments, random_parameters
 from faltung.bench.model import Options
-from faltung.cli.options import JsonFlag, sizes
+from faltung.cli.options import JsonFlag, Threads, sizes
 from faltung.cli.output import print_json
 from faltung.conv import Conv2d
 from faltung.cpu.machine import thread_count
@@ -28,7 +28,7 @@ def tune(
     ] = None,
     seconds: Annotated[float, typer.Option(help="The time budget.")] = 60,
     weights: Annotated[Path | None, typer.Option(help="A prototxt's caffemodel.")] = None,
-    threads: Annotated[int | None, typer.Option(min=1, help="By default, every core.")] = None,
+    threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time the schedules of each convolution, and keep the quickest for this processor."""

@@ -21,7 +21,7 @@ class SupportsDLPack(Protocol):
     def __dlpack__(self, *, stream: None = None) -> Any: ...
 
 
-Tensor = ArrayLike | SupportsDLPack
+TensorLike = ArrayLike | SupportsDLPack
 
 
 def as_array(value: Any, name: str, *, copy: bool | None = None) -> Array:
@@ -74,7 +74,7 @@ def native(array: Array, dtype: DType) -> Array:
     return array if array.dtype == dtype and array.flags.aligned else array.astype(dtype)
 
 
-def per_channel(value: Tensor, name: str, channels: int, *, scalar: bool = False) -> Array:
+def per_channel(value: TensorLike, name: str, channels: int, *, scalar: bool = False) -> Array:
     """Check for one value per output channel. With `scalar`, a single value stands for them all."""
     array = as_array(value, name)
     check_real(array.dtype, name)

@@ -11,7 +11,7 @@ from faltung.conv.arrays import (
     Array,
     DType,
     Shape,
-    Tensor,
+    TensorLike,
     as_array,
     can_write,
     check_out,
@@ -23,7 +23,7 @@ from faltung.conv.arrays import (
     type_of,
 )
 from faltung.conv.geometry import Geometry, Layout
-from faltung.conv.options import Machine, Options
+from faltung.conv.options import LayerOptions, Machine
 from faltung.cpu.convolution import Convolution, TransposedConvolution, layer_epilogue
 from faltung.cpu.memory import address, empty
 from faltung.cpu.plan import Plan, Step, View
@@ -63,10 +63,10 @@ class Parameters(NamedTuple):
     def parse(
         cls,
         operation: Operation,
-        options: Options,
-        w: Tensor,
-        bias: Tensor | None,
-        alpha: Tensor | None,
+        options: LayerOptions,
+        w: TensorLike,
+        bias: TensorLike | None,
+        alpha: TensorLike | None,
     ) -> Parameters:
         """Check the arrays as a caller passed them."""
         w = as_array(w, "w")
@@ -77,7 +77,7 @@ class Parameters(NamedTuple):
 
     @property
     def signature(self) -> tuple[Shape, DType, DType | None]:
-        """What a `Call` depends on: the weights' shape and type, and the bias's type."""
+        """What a `FloatCall` depends on: the weights' shape and type, and the bias's type."""
         return self.w.shape, self.w.dtype, type_of(self.bias)
 
     def native(self, dtype: DType) -> Parameters:
@@ -96,7 +96,7 @@ class BaseCall:
 
     result_shape: Shape
 
-    def __init__(self, options: Options, machine: Machine, dtype: DType) -> None:
+    def __init__(self, options: LayerOptions, machine: Machine, dtype: DType) -> None:
         self.options = options
         self.target, self.threads = machine
         self.result_type, self.compute_type = dtype, compute_type(dtype)
@@ -148,7 +148,7 @@ class BaseCall:
         return result if not isinstance(out, np.ndarray) else out
 
 
-class Call(BaseCall):
+class FloatCall(BaseCall):
     """All that follows from a call's options, shapes and types.
 
     Its plans take the addresses of x, the result and, if there is one, the residual.
@@ -157,7 +157,7 @@ class Call(BaseCall):
     def __init__(
         self,
         operation: Operation,
-        options: Options,
+        options: LayerOptions,
         machine: Machine,
         w_shape: Shape,
         w_type: DType,

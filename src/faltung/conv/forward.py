@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from faltung.conv import one_shot
-from faltung.conv.arrays import Array, DType, Shape, Tensor, as_array, type_of
-from faltung.conv.call import BaseCall, Call, Parameters, Problem, Strides
+from faltung.conv.arrays import Array, DType, Shape, TensorLike, as_array, type_of
+from faltung.conv.call import BaseCall, FloatCall, Parameters, Problem, Strides
 from faltung.conv.geometry import Geometry, Padding, Pair, shape_argument
-from faltung.conv.options import Options
+from faltung.conv.options import LayerOptions
 from faltung.cpu.convolution import Convolution
 from faltung.cpu.memory import pages
 from faltung.cpu.plan import Plan
@@ -42,9 +42,9 @@ _FORWARD = _Forward()
 
 
 def conv2d(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
+    x: TensorLike,
+    w: TensorLike,
+    bias: TensorLike | None = None,
     *,
     stride: Pair = 1,
     padding: Padding = 0,
@@ -53,12 +53,12 @@ def conv2d(
     layout: str = "NCHW",
     weight_layout: str = "OIHW",
     activation: str | None = None,
-    alpha: Tensor | None = None,
-    residual: Tensor | None = None,
+    alpha: TensorLike | None = None,
+    residual: TensorLike | None = None,
     algorithm: str = "auto",
     threads: int | None = None,
     device: str = "cpu",
-    out: Tensor | None = None,
+    out: TensorLike | None = None,
 ) -> Array:
     """Compute `activation(conv(x, w) + bias + residual)`, where `conv` is cross-correlation.
 
@@ -75,8 +75,7 @@ def conv2d(
         groups: The number of separate convolutions that the channels are split into.
         layout: Any order of the letters NCHW, for `x`, `residual` and the result.
         weight_layout: Any order of the letters OIHW.
-        activation: "relu", "relu6", "leaky_relu", "prelu", "elu", "sigmoid", "tanh", "silu",
-            "gelu" or "hardswish".
+        activation: A name in `faltung.activations.ACTIVATIONS`, such as "relu", "silu" or "gelu".
         alpha: The slope of "leaky_relu", "prelu" or "elu": a scalar, or one per output channel.
         residual: An array of the result's shape.
         algorithm: "auto", "direct", "im2col", "winograd", "winograd2", "winograd4" or "winograd6".
@@ -92,7 +91,7 @@ def conv2d(
         TypeError: An argument has the wrong type, or `x` and `w` both hold integers.
     """
     geometry = Geometry.parse(stride, padding, dilation, groups, layout, weight_layout)
-    options = Options.parse(geometry, activation, algorithm, threads, device)
+    options = LayerOptions.parse(geometry, activation, algorithm, threads, device)
     return one_shot.compute(
         _FORWARD, options, x, w, bias=bias, alpha=alpha, residual=residual, out=out
     )
@@ -107,8 +106,8 @@ class Conv2d:
 
     def __init__(
         self,
-        w: Tensor,
-        bias: Tensor | None = None,
+        w: TensorLike,
+        bias: TensorLike | None = None,
         *,
         stride: Pair = 1,
         padding: Padding = 0,
@@ -117,28 +116,30 @@ class Conv2d:
         layout: str = "NCHW",
         weight_layout: str = "OIHW",
         activation: str | None = None,
-        alpha: Tensor | None = None,
+        alpha: TensorLike | None = None,
         algorithm: str = "auto",
         threads: int | None = None,
         device: str = "cpu",
     ) -> None:
         geometry = Geometry.parse(stride, padding, dilation, groups, layout, weight_layout)
-        options = Options.parse(geometry, activation, algorithm, threads, device)
+        options = LayerOptions.parse(geometry, activation, algorithm, threads, device)
         given = Parameters.parse(_FORWARD, options, w, bias, alpha)
         copies = Parameters(given.w.copy("K"), *(a if a is None else a.copy() for a in given[1:]))
         self.__setstate__((options, copies))
 
-    def __getstate__(self) -> tuple[Options, Parameters]:
+    def __getstate__(self) -> tuple[LayerOptions, Parameters]:
         return self._options, self._parameters
 
-    def __setstate__(self, state: tuple[Options, Parameters]) -> None:
+    def __setstate__(self, state: tuple[LayerOptions, Parameters]) -> None:
         self._options, self._parameters = options, parameters = state
         self._gpu = None
         if options.device == "webgpu":
             from faltung.conv import gpu
 
             self._gpu = gpu.Layer(_FORWARD, options, parameters, constant=True)
-        call = functools.partial(Call, _FORWARD, options, options.machine(), *parameters.signature)
+        call = functools.partial(
+            FloatCall, _FORWARD, options, options.machine(), *parameters.signature
+        )
         # These caches take no lock, which a fork could leave held, and do not refer to the layer,
         # which would keep its weights alive until a garbage collection.
         self._call = functools.lru_cache(LAYER_PLANS)(call)
@@ -148,7 +149,7 @@ class Conv2d:
         self.__setstate__(self.__getstate__())
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None
+        self, x: TensorLike, residual: TensorLike | None = None, out: TensorLike | None = None
     ) -> Array:
         """Convolve `x`. See `conv2d` for `residual` and `out`."""
         x = as_array(x, "x")
@@ -219,7 +220,7 @@ class _PackedWeights:
         self._bound: dict[DType, _Bound] = {}
         self._packed: dict[object, View] = {}
 
-    def plan(self, call: Call, strides: tuple[Strides, ...]) -> Plan:
+    def plan(self, call: FloatCall, strides: tuple[Strides, ...]) -> Plan:
         dtype = call.compute_type
         if dtype not in self._bound:
             w, *vectors = self._parameters.native(dtype)

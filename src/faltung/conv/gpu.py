@@ -10,7 +10,7 @@ import numpy as np
 from faltung.conv.arrays import Array, DType, Shape, check_out, result_type, type_of
 from faltung.conv.call import Operation, Parameters
 from faltung.conv.geometry import Layout
-from faltung.conv.options import Options
+from faltung.conv.options import LayerOptions
 from faltung.cpu.convolution import Convolution, layer_epilogue
 from faltung.cpu.views import View
 from faltung.elementwise import Program
@@ -62,7 +62,7 @@ class Layer:
     """An operation with its parameters, which stay on the device if they are `constant`."""
 
     def __init__(
-        self, operation: Operation, options: Options, parameters: Parameters, *, constant: bool
+        self, operation: Operation, options: LayerOptions, parameters: Parameters, *, constant: bool
     ) -> None:
         self._operation, self._options, self._parameters = operation, options, parameters
         self._device = default_device()
@@ -120,7 +120,7 @@ class Layer:
 
 
 def weight_gradient(
-    options: Options, workload: Workload, x: Array, dy: Array, out: object
+    options: LayerOptions, workload: Workload, x: Array, dy: Array, out: object
 ) -> Array:
     """The gradient of the weights, as `conv2d_grad_weight` gives it."""
     geometry = options.geometry

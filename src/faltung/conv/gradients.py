@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from faltung.conv import one_shot
-from faltung.conv.arrays import Array, DType, Shape, Tensor, as_array, native, result_type
+from faltung.conv.arrays import Array, DType, Shape, TensorLike, as_array, native, result_type
 from faltung.conv.call import BaseCall, Problem, Strides
 from faltung.conv.geometry import Geometry, Padding, Pair, shape_argument
-from faltung.conv.options import Machine, Options
+from faltung.conv.options import LayerOptions, Machine
 from faltung.cpu.convolution import TransposedConvolution, WeightGradient
 from faltung.cpu.plan import Plan
 from faltung.cpu.views import View
@@ -51,8 +51,8 @@ def _check_types(dy: DType, w: DType) -> None:
 
 
 def conv2d_grad_input(
-    dy: Tensor,
-    w: Tensor,
+    dy: TensorLike,
+    w: TensorLike,
     input_shape: Sequence[int],
     *,
     stride: Pair = 1,
@@ -64,7 +64,7 @@ def conv2d_grad_input(
     algorithm: str = "auto",
     threads: int | None = None,
     device: str = "cpu",
-    out: Tensor | None = None,
+    out: TensorLike | None = None,
 ) -> Array:
     """Compute the gradient of `sum(conv2d(x, w) * dy)` with respect to x.
 
@@ -76,12 +76,16 @@ def conv2d_grad_input(
         input_shape: The shape of x, and so of the result, in `layout`.
     """
     geometry = Geometry.parse(stride, padding, dilation, groups, layout, weight_layout)
-    options = Options.parse(geometry, None, algorithm, threads, device)
+    options = LayerOptions.parse(geometry, None, algorithm, threads, device)
     return input_gradient(options, dy, w, shape_argument(input_shape, "input_shape"), out)
 
 
 def input_gradient(
-    options: Options, dy: Tensor, w: Tensor, input_shape: Shape, out: Tensor | None = None
+    options: LayerOptions,
+    dy: TensorLike,
+    w: TensorLike,
+    input_shape: Shape,
+    out: TensorLike | None = None,
 ) -> Array:
     """`conv2d_grad_input` for a caller that keeps its checked options."""
     dy, w = as_array(dy, "dy"), as_array(w, "w")
@@ -94,7 +98,7 @@ class _WeightCall(BaseCall):
 
     def __init__(
         self,
-        options: Options,
+        options: LayerOptions,
         machine: Machine,
         w_shape: Shape,
         x_shape: Shape,
@@ -123,8 +127,8 @@ def _weight_plan(dy_strides: Strides, call: _WeightCall, strides: tuple[Strides,
 
 
 def conv2d_grad_weight(
-    x: Tensor,
-    dy: Tensor,
+    x: TensorLike,
+    dy: TensorLike,
     weight_shape: Sequence[int],
     *,
     stride: Pair = 1,
@@ -136,7 +140,7 @@ def conv2d_grad_weight(
     algorithm: str = "auto",
     threads: int | None = None,
     device: str = "cpu",
-    out: Tensor | None = None,
+    out: TensorLike | None = None,
 ) -> Array:
     """Compute the gradient of `sum(conv2d(x, w) * dy)` with respect to w.
 
@@ -148,12 +152,16 @@ def conv2d_grad_weight(
         weight_shape: The shape of w, and so of the result, in `weight_layout`.
     """
     geometry = Geometry.parse(stride, padding, dilation, groups, layout, weight_layout)
-    options = Options.parse(geometry, None, algorithm, threads, device)
+    options = LayerOptions.parse(geometry, None, algorithm, threads, device)
     return weight_gradient(options, x, dy, shape_argument(weight_shape, "weight_shape"), out)
 
 
 def weight_gradient(
-    options: Options, x: Tensor, dy: Tensor, weight_shape: Shape, out: Tensor | None = None
+    options: LayerOptions,
+    x: TensorLike,
+    dy: TensorLike,
+    weight_shape: Shape,
+    out: TensorLike | None = None,
 ) -> Array:
     """`conv2d_grad_weight` for a caller that keeps its checked options."""
     x, dy = as_array(x, "x"), as_array(dy, "dy")

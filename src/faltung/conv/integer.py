@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from faltung.conv.arrays import Array, DType, Shape, Tensor, as_array, per_channel, type_of
+from faltung.conv.arrays import Array, DType, Shape, TensorLike, as_array, per_channel, type_of
 from faltung.conv.call import BaseCall, Strides
 from faltung.conv.forward import LAYER_PLANS, explanation
 from faltung.conv.geometry import Geometry, Padding, Pair, shape_argument
-from faltung.conv.options import Machine, Options, one_of
+from faltung.conv.options import LayerOptions, Machine, one_of
 from faltung.conv.quantities import (
     BYTE_TYPES,
     Requantization,
@@ -41,7 +41,7 @@ _CALIBRATED_TILES = {"auto": 2, "winograd": 2, "winograd2": 2, "winograd4": 4}
 class _Layer(NamedTuple):
     """A layer's checked arguments, which hold nothing of this machine. `bias` joins the sums."""
 
-    options: Options
+    options: LayerOptions
     w_shape: Shape
     weights: IntegerWeights
     x_zero_point: int
@@ -51,7 +51,11 @@ class _Layer(NamedTuple):
 
     @staticmethod
     def parse(
-        options: Options, w: Tensor, w_zero_point: Tensor, x_zero_point: Tensor, bias: Tensor | None
+        options: LayerOptions,
+        w: TensorLike,
+        w_zero_point: TensorLike,
+        x_zero_point: TensorLike,
+        bias: TensorLike | None,
     ) -> _Layer:
         one_of(options.device, "device", ("cpu",))
         w = as_array(w, "w")
@@ -72,7 +76,7 @@ class _Layer(NamedTuple):
         below, above = max(self.x_zero_point - lowest, 0), max(highest - self.x_zero_point, 0)
         return self.weights.largest_sum(below, above, 0 if self.bias is None else self.bias)
 
-    def calibrated(self, samples: Iterable[Tensor]) -> _Layer:
+    def calibrated(self, samples: Iterable[TensorLike]) -> _Layer:
         """The layer with the ranges of its transformed inputs."""
         geometry, ranges = self.options.geometry, []
         algorithm = one_of(self.options.algorithm, "a calibrated algorithm", _CALIBRATED_TILES)
@@ -88,7 +92,7 @@ class _Layer(NamedTuple):
         return self._replace(ranges=widest(ranges))
 
 
-class _Call(BaseCall):
+class _IntegerCall(BaseCall):
     """All that follows from a layer and the shape and types of its inputs."""
 
     def __init__(
@@ -136,7 +140,7 @@ class _Call(BaseCall):
             )
 
 
-def _plan(packed: dict[object, View], call: _Call, strides: tuple[Strides, ...]) -> Plan:
+def _plan(packed: dict[object, View], call: _IntegerCall, strides: tuple[Strides, ...]) -> Plan:
     """The plan for x, the result and any residual. `packed` keeps the layer's packed weights."""
     layer, kernels, layout = call.layer, call.kernels, call.options.geometry.layout
     x, y, *residual = (
@@ -154,12 +158,12 @@ def _plan(packed: dict[object, View], call: _Call, strides: tuple[Strides, ...])
 
 
 def conv2d_int8(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
+    x: TensorLike,
+    w: TensorLike,
+    bias: TensorLike | None = None,
     *,
-    x_zero_point: Tensor = 0,
-    w_zero_point: Tensor = 0,
+    x_zero_point: TensorLike = 0,
+    w_zero_point: TensorLike = 0,
     stride: Pair = 1,
     padding: Padding = 0,
     dilation: Pair = 1,
@@ -169,7 +173,7 @@ def conv2d_int8(
     algorithm: str = "auto",
     threads: int | None = None,
     device: str = "cpu",
-    out: Tensor | None = None,
+    out: TensorLike | None = None,
 ) -> Array:
     """Compute `conv(x - x_zero_point, w - w_zero_point) + bias` exactly, as int32.
 
@@ -190,9 +194,9 @@ def conv2d_int8(
         TypeError: An argument has the wrong type.
     """
     geometry = Geometry.parse(stride, padding, dilation, groups, layout, weight_layout)
-    options = Options.parse(geometry, None, algorithm, threads, device)
+    options = LayerOptions.parse(geometry, None, algorithm, threads, device)
     layer, x = _Layer.parse(options, w, w_zero_point, x_zero_point, bias), as_array(x, "x")
-    call = _Call(layer, options.machine(), x.shape, x.dtype, None)
+    call = _IntegerCall(layer, options.machine(), x.shape, x.dtype, None)
     call.check_sums(x)
     return call.run(functools.partial(_plan, {}), x, None, out)
 
@@ -223,17 +227,17 @@ class QuantizedConv2d:
 
     def __init__(
         self,
-        w: Tensor,
-        bias: Tensor | None = None,
+        w: TensorLike,
+        bias: TensorLike | None = None,
         *,
-        w_scale: Tensor,
-        x_scale: Tensor,
-        y_scale: Tensor,
-        w_zero_point: Tensor = 0,
-        x_zero_point: Tensor = 0,
-        y_zero_point: Tensor = 0,
-        residual_scale: Tensor | None = None,
-        residual_zero_point: Tensor = 0,
+        w_scale: TensorLike,
+        x_scale: TensorLike,
+        y_scale: TensorLike,
+        w_zero_point: TensorLike = 0,
+        x_zero_point: TensorLike = 0,
+        y_zero_point: TensorLike = 0,
+        residual_scale: TensorLike | None = None,
+        residual_zero_point: TensorLike = 0,
         stride: Pair = 1,
         padding: Padding = 0,
         dilation: Pair = 1,
@@ -241,16 +245,16 @@ class QuantizedConv2d:
         layout: str = "NCHW",
         weight_layout: str = "OIHW",
         activation: str | None = None,
-        alpha: Tensor | None = None,
-        clamp: Tensor | None = None,
+        alpha: TensorLike | None = None,
+        clamp: TensorLike | None = None,
         algorithm: str = "auto",
         winograd: str = "exact",
-        samples: Iterable[Tensor] | None = None,
+        samples: Iterable[TensorLike] | None = None,
         threads: int | None = None,
         device: str = "cpu",
     ) -> None:
         geometry = Geometry.parse(stride, padding, dilation, groups, layout, weight_layout)
-        options = Options.parse(geometry, activation, algorithm, threads, device)
+        options = LayerOptions.parse(geometry, activation, algorithm, threads, device)
         if (one_of(winograd, "winograd", ("exact", "calibrated")) == "exact") != (samples is None):
             raise ValueError('winograd="calibrated" and samples must be given together')
         bias = None if bias is None else as_array(bias, "bias")
@@ -282,11 +286,11 @@ class QuantizedConv2d:
 
     def __setstate__(self, layer: _Layer) -> None:
         self._layer, keep = layer, functools.lru_cache(LAYER_PLANS)
-        self._call = keep(functools.partial(_Call, layer, layer.options.machine()))
+        self._call = keep(functools.partial(_IntegerCall, layer, layer.options.machine()))
         self._plan = keep(functools.partial(_plan, {}))
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None = None, out: Tensor | None = None
+        self, x: TensorLike, residual: TensorLike | None = None, out: TensorLike | None = None
     ) -> Array:
         """Convolve `x`. See `conv2d` for `residual` and `out`, and `conv2d_int8` for errors."""
         x = as_array(x, "x")

@@ -6,9 +6,9 @@ import functools
 import itertools
 import threading
 
-from faltung.conv.arrays import Array, Tensor, as_array, type_of
-from faltung.conv.call import Call, Operation, Parameters, Strides
-from faltung.conv.options import Options
+from faltung.conv.arrays import Array, TensorLike, as_array, type_of
+from faltung.conv.call import FloatCall, Operation, Parameters, Strides
+from faltung.conv.options import LayerOptions
 from faltung.cpu.memory import pages
 from faltung.cpu.plan import Plan
 from faltung.cpu.views import View
@@ -18,20 +18,20 @@ KEPT_PLANS = 512
 # Holds 512 x 512 float32 weights for F(6,3). A larger workspace is freed after its call.
 _KEPT_WORKSPACE_BYTES = 80 * 2**20
 
-_call = functools.lru_cache(KEPT_PLANS)(Call)
+_call = functools.lru_cache(KEPT_PLANS)(FloatCall)
 _thread = threading.local()
 
 
 def compute(
     operation: Operation,
-    options: Options,
-    x: Tensor,
-    w: Tensor,
+    options: LayerOptions,
+    x: TensorLike,
+    w: TensorLike,
     *,
-    bias: Tensor | None = None,
-    alpha: Tensor | None = None,
-    residual: Tensor | None = None,
-    out: Tensor | None = None,
+    bias: TensorLike | None = None,
+    alpha: TensorLike | None = None,
+    residual: TensorLike | None = None,
+    out: TensorLike | None = None,
 ) -> Array:
     """Check the arrays, and compute `activation(operation(x, w) + bias + residual)`."""
     given = Parameters.parse(operation, options, w, bias, alpha)
@@ -53,7 +53,11 @@ def compute(
 
 @functools.lru_cache(KEPT_PLANS)
 def _plan(
-    w_strides: Strides, has_bias: bool, has_alpha: bool, call: Call, strides: tuple[Strides, ...]
+    w_strides: Strides,
+    has_bias: bool,
+    has_alpha: bool,
+    call: FloatCall,
+    strides: tuple[Strides, ...],
 ) -> Plan:
     """Pack and convolve. The further slots are w, the workspace, and any bias and alpha."""
     slots = itertools.count(len(strides))

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from faltung.activations import ACTIVATIONS
-from faltung.conv.arrays import Array, Tensor, per_channel
+from faltung.conv.arrays import Array, TensorLike, per_channel
 from faltung.conv.geometry import Geometry, integer, text
 from faltung.cpu.jit.target import Target, host
 from faltung.cpu.machine import thread_count
@@ -15,7 +15,7 @@ from faltung.schedule import ALGORITHMS
 DEVICES = ("cpu", "webgpu")
 
 
-class Options(NamedTuple):
+class LayerOptions(NamedTuple):
     """The checked options that are not arrays. They hold nothing of this machine."""
 
     geometry: Geometry
@@ -32,7 +32,7 @@ class Options(NamedTuple):
         algorithm: str,
         threads: int | None,
         device: str,
-    ) -> Options:
+    ) -> LayerOptions:
         """Check the options as a caller wrote them."""
         return cls(
             geometry,
@@ -54,7 +54,7 @@ class Options(NamedTuple):
         """What these options and the environment now say about where to run."""
         return Machine(host(), thread_count(self.threads))
 
-    def slopes(self, alpha: Tensor | None, channels: int) -> Array | None:
+    def slopes(self, alpha: TensorLike | None, channels: int) -> Array | None:
         """The activation's `alpha` for each output channel, or None if it takes none."""
         default = None if self.activation is None else ACTIVATIONS[self.activation].default_alpha
         if default is not None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from faltung.conv.arrays import Array, DType, Tensor, as_array, check_real, per_channel
+from faltung.conv.arrays import Array, DType, TensorLike, as_array, check_real, per_channel
 from faltung.cpu.kernels.epilogue import Epilogue, Operand
 from faltung.cpu.views import View
 from faltung.elementwise import Program
@@ -30,7 +30,7 @@ def check_fits(values: Array | int, name: str, dtype: DType) -> None:
             raise ValueError(f"{name} must fit {dtype} ({limits.min} to {limits.max}), not {value}")
 
 
-def _numbers(value: Tensor, name: str, channels: int | None) -> Array:
+def _numbers(value: TensorLike, name: str, channels: int | None) -> Array:
     if channels is not None:
         return per_channel(value, name, channels, scalar=True)
     array = as_array(value, name)
@@ -40,7 +40,7 @@ def _numbers(value: Tensor, name: str, channels: int | None) -> Array:
     return array.reshape(())
 
 
-def whole(value: Tensor, name: str, channels: int | None = None) -> Array:
+def whole(value: TensorLike, name: str, channels: int | None = None) -> Array:
     """A copy of an integer, or with `channels`, of one for each output channel."""
     array = _numbers(value, name, channels)
     if array.dtype.kind not in "iu":
@@ -48,7 +48,7 @@ def whole(value: Tensor, name: str, channels: int | None = None) -> Array:
     return array.copy()
 
 
-def scale(value: Tensor, name: str, channels: int | None = None) -> Array:
+def scale(value: TensorLike, name: str, channels: int | None = None) -> Array:
     """A scale in float32, or with `channels`, one for each output channel."""
     with np.errstate(over="ignore"):
         array = _numbers(value, name, channels).astype(np.float32)
@@ -57,7 +57,7 @@ def scale(value: Tensor, name: str, channels: int | None = None) -> Array:
     return array
 
 
-def bounds(clamp: Tensor | None) -> tuple[float, float]:
+def bounds(clamp: TensorLike | None) -> tuple[float, float]:
     """The lowest and highest real value of the result."""
     array = as_array((-np.inf, np.inf) if clamp is None else clamp, "clamp")
     check_real(array.dtype, "clamp")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from faltung.conv import one_shot
-from faltung.conv.arrays import Array, Shape, Tensor
+from faltung.conv.arrays import Array, Shape, TensorLike
 from faltung.conv.call import Problem
 from faltung.conv.geometry import Geometry, Padding, Pair, pair
-from faltung.conv.options import Options
+from faltung.conv.options import LayerOptions
 from faltung.cpu.convolution import TransposedConvolution
 
 
@@ -28,9 +28,9 @@ class _Transposed:
 
 
 def conv_transpose2d(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
+    x: TensorLike,
+    w: TensorLike,
+    bias: TensorLike | None = None,
     *,
     stride: Pair = 1,
     padding: Padding = 0,
@@ -40,12 +40,12 @@ def conv_transpose2d(
     layout: str = "NCHW",
     weight_layout: str = "IOHW",
     activation: str | None = None,
-    alpha: Tensor | None = None,
-    residual: Tensor | None = None,
+    alpha: TensorLike | None = None,
+    residual: TensorLike | None = None,
     algorithm: str = "auto",
     threads: int | None = None,
     device: str = "cpu",
-    out: Tensor | None = None,
+    out: TensorLike | None = None,
 ) -> Array:
     """Compute `activation(conv_transpose(x, w) + bias + residual)`, with no inserted zeros.
 
@@ -64,7 +64,7 @@ def conv_transpose2d(
     """
     # The workload is the forward convolution, whose outputs are this call's inputs.
     geometry = Geometry.parse(stride, padding, dilation, groups, layout, weight_layout, "IHWO")
-    options = Options.parse(geometry, activation, algorithm, threads, device)
+    options = LayerOptions.parse(geometry, activation, algorithm, threads, device)
     operation = _Transposed(pair(output_padding, "output_padding", least=0))
     return one_shot.compute(
         operation, options, x, w, bias=bias, alpha=alpha, residual=residual, out=out

@@ -1,6 +1,6 @@
 """The native code that takes a team of threads through the steps of a plan.
 
-A program is a table of 64-bit words: the number of steps, a `StepRecord` for each, and the tables
+A `StepTable` holds 64-bit words: the number of steps, a `StepRecord` for each, and the tables
 that those point to. Each thread owns an even share of a step's items, so that from layer to layer
 it tends to meet the rows that are in its cache, and takes from the others' shares when its own is
 done. A step is over when its items are, so a thread that sleeps or comes late delays nobody.
@@ -21,9 +21,9 @@ Word = TypeVar("Word")
 
 
 class StepRecord(NamedTuple, Generic[Word]):
-    """One step. Fields that end in `_at` are positions in the program."""
+    """One step. Fields that end in `_at` are positions in the table."""
 
-    first_item: Word  # items are numbered through the whole program
+    first_item: Word  # items are numbered through the whole table
     items: Word
     stages: Word
     stages_at: Word  # per stage: function, position of its arguments, number of its box
@@ -39,7 +39,7 @@ class StepRecord(NamedTuple, Generic[Word]):
 class Job(IntEnum):
     """Positions in a team's shared words. What different threads write is 128 bytes apart."""
 
-    PROGRAM = 0
+    TABLE = 0
     BUFFERS = 1
     THREADS = 2
     CANCELLED = 3
@@ -108,29 +108,29 @@ def _wake_followers(k: Builder, job: Pointer, me: Value) -> None:
 def _run_item(
     k: Builder, job: Pointer, step: StepRecord[Value], item: Value, memory: Pointer
 ) -> None:
-    program, buffers = ((job + at).load_pointer(INDEX) for at in (Job.PROGRAM, Job.BUFFERS))
+    table, buffers = ((job + at).load_pointer(INDEX) for at in (Job.TABLE, Job.BUFFERS))
     part, base = item % step.runs, item // step.runs * step.run_boxes
     start, stop = (base + step.run_boxes * (part + i) // step.runs for i in (0, 1))
     end = k.counter(stop)
     with k.when(step.flag_at.ne(0)):
-        buffer = (buffers + program[step.flag_at] - ABSOLUTE).load_pointer(BYTE)
-        flag = (buffer + program[step.flag_at + 1]).cast(INT32).load()
+        buffer = (buffers + table[step.flag_at] - ABSOLUTE).load_pointer(BYTE)
+        flag = (buffer + table[step.flag_at + 1]).cast(INT32).load()
         end.set(k.where(flag.eq(0), start, stop))
     with k.loop(start, end.get()) as number:
         for offset, word in enumerate((part, number - start, stop - 1 - number)):
             memory[TURN_AT + offset] = word
         with k.loop(0, 4) as axis:
-            divisor, parts, ranges_at = (program[step.axes_at + 3 * axis + i] for i in range(3))
+            divisor, parts, ranges_at = (table[step.axes_at + 3 * axis + i] for i in range(3))
             current, following = ((number + i) // divisor % parts for i in (0, 1))
             with k.loop(0, step.boxes) as box:
                 row = k.where((step.ahead >> box & 1).eq(0), current, following)
-                ranges = program + ranges_at + row * step.boxes * 2
+                ranges = table + ranges_at + row * step.boxes * 2
                 moved = (step.planes >> box & 1).ne(0) & axis.ne(0)
                 place = k.where(moved, axis % 3 + 1, axis)
                 (memory + (box + 1) * BOX_WORDS + 2 * place).store((ranges + 2 * box).load(2))
         with k.loop(0, step.stages) as position:
-            stage = program + step.stages_at + 3 * position
-            arguments, box_at = program + stage[1], memory + stage[2] * BOX_WORDS
+            stage = table + step.stages_at + 3 * position
+            arguments, box_at = table + stage[1], memory + stage[2] * BOX_WORDS
             k.call(stage.load_pointer(INDEX), INDEX, arguments, box_at, buffers, memory)
 
 
@@ -152,15 +152,15 @@ def _claims(k: Builder, job: Pointer, step: StepRecord[Value], me: Value) -> Ite
 
 def _work(k: Builder, job: Pointer, me: Value, *, leading: bool) -> None:
     """Help with each step in turn. The leader returns 1 if its time slice ends first."""
-    program = (job + Job.PROGRAM).load_pointer(INDEX)
+    table = (job + Job.TABLE).load_pointer(INDEX)
     memory = (_seat(job, me) + Seat.MEMORY).load_pointer(INDEX)
     done, cancelled = job + Job.DONE, job + Job.CANCELLED
     callers_mode = k.float_mode()
     k.set_float_mode()
     began = k.clock()
     width = len(StepRecord._fields)
-    with k.loop(job[Job.RESUME] if leading else 0, program[0]) as number:
-        step = StepRecord(*(program[1 + number * width + i] for i in range(width)))
+    with k.loop(job[Job.RESUME] if leading else 0, table[0]) as number:
+        step = StepRecord(*(table[1 + number * width + i] for i in range(width)))
         finished = k.counter()
         with _claims(k, job, step, me) as item:
             _run_item(k, job, step, item, memory)
@@ -178,10 +178,10 @@ def _work(k: Builder, job: Pointer, me: Value, *, leading: bool) -> None:
 
 
 def _start(k: Builder) -> Value:
-    """Set a job up from the parameters `(job, program, buffers, threads)`; return the last."""
-    job, program, buffers = k.parameters[:3]
+    """Set a job up from the parameters `(job, table, buffers, threads)`; return the last."""
+    job, table, buffers = k.parameters[:3]
     threads = k.parameters[3].address()
-    (job + Job.PROGRAM).store_pointer(program)
+    (job + Job.TABLE).store_pointer(table)
     (job + Job.BUFFERS).store_pointer(buffers)
     job[Job.THREADS] = threads
     job[Job.CANCELLED] = job[Job.RESUME] = job[Job.DONE] = 0
@@ -191,7 +191,7 @@ def _start(k: Builder) -> Value:
 
 
 def borrow(k: Builder) -> None:
-    """`borrow(job, program, buffers, threads)`: run to the end on the threads of OpenMP."""
+    """`borrow(job, table, buffers, threads)`: run to the end on the threads of OpenMP."""
     job, threads = k.parameters[0], _start(k)
     parallel, body = ((job + at).load_pointer(INDEX) for at in (Job.PARALLEL, Job.BODY))
     k.call_void(parallel, body, job, threads.to(INT32), k.constant(0, INT32))
@@ -205,7 +205,7 @@ def borrowed(k: Builder) -> None:
 
 
 def lead(k: Builder) -> None:
-    """`lead(job, program, buffers, threads)`: start a run, or resume it if `threads` is zero.
+    """`lead(job, table, buffers, threads)`: start a run, or resume it if `threads` is zero.
 
     Returns 0 once the run is over, or cancelled, and no worker is left in it.
     """

@@ -122,7 +122,7 @@ class Tensor:
         return self.base + sum(terms)
 
 
-class Placement(Protocol):
+class StepLayout(Protocol):
     """Where a step keeps its scratch and its boxes, and what it must keep alive."""
 
     def offset_bytes(self, scratch: Scratch) -> int:
@@ -135,36 +135,36 @@ class Placement(Protocol):
         """Hold a reference for as long as the plan lives."""
 
 
-def encode(argument: Any, words: list[int], placement: Placement) -> object:
+def encode(argument: Any, words: list[int], layout: StepLayout) -> object:
     """Append the run-time part of an argument to `words`, and return the compile-time part."""
     kind = type(argument)
     if kind is int:
         words.append(argument)
     elif kind is View:
         storage, shape, strides, dtype, offset, origin = argument
-        offset, box = offset * dtype.itemsize, 0 if origin is None else placement.box(origin)
+        offset, box = offset * dtype.itemsize, 0 if origin is None else layout.box(origin)
         if isinstance(storage, Buffer):
             offset, storage = offset + storage.offset_bytes, storage.slot
         elif isinstance(storage, Scratch):
-            offset += placement.offset_bytes(storage)
+            offset += layout.offset_bytes(storage)
             storage = THREAD
         elif isinstance(storage, np.ndarray):
-            placement.keep(storage)
+            layout.keep(storage)
             offset += memory.address(storage)
             storage = ABSOLUTE
         words += (storage, offset, box, *shape, *strides)
         return kind, dtype
     elif kind is Scratch:
-        words.append(placement.offset_bytes(argument))
+        words.append(layout.offset_bytes(argument))
         return kind, argument.dtype
     elif kind is Box:
-        words.append(placement.box(argument.region))
+        words.append(layout.box(argument.region))
     elif kind is float:
         words += struct.unpack("q", struct.pack("d", argument))
     elif isinstance(argument, tuple):
-        return kind, *[encode(field, words, placement) for field in argument]
+        return kind, *[encode(field, words, layout) for field in argument]
     elif isinstance(argument, np.generic):
-        return encode(argument.item(), words, placement)
+        return encode(argument.item(), words, layout)
     else:
         return argument
     return kind
@@ -208,10 +208,10 @@ class Specialization(NamedTuple):
         arguments: Mapping[str, object],
         target: Target,
         words: list[int],
-        placement: Placement,
+        layout: StepLayout,
     ) -> Specialization:
         """Split the arguments of a call, appending their run-time part to `words`."""
-        parts = [(name, encode(value, words, placement)) for name, value in arguments.items()]
+        parts = [(name, encode(value, words, layout)) for name, value in arguments.items()]
         return Specialization(kernel, tuple(parts), target)
 
     @property

@@ -94,7 +94,7 @@ class _Layout:
         self._kept.append(array)
 
 
-class Program:
+class StepTable:
     """Steps as the table of 64-bit words that `executor` describes, without kernel addresses."""
 
     def __init__(self, steps: Sequence[Step], target: Target) -> None:
@@ -159,14 +159,14 @@ class Plan:
     def __init__(
         self, steps: Sequence[Step], thread_count: int, target: Target | None = None
     ) -> None:
-        program = Program(steps, target or host())
-        for at, function in program.functions.items():
-            program.words[at] = link(function)
-        self._words = np.array(program.words, np.int64)
+        table = StepTable(steps, target or host())
+        for at, function in table.functions.items():
+            table.words[at] = link(function)
+        self._words = np.array(table.words, np.int64)
         self._address = memory.address(self._words)
-        self._kept = program.kept
-        self.threads = min(thread_count, program.most_items)
-        self.scratch_bytes = program.scratch_bytes
+        self._kept = table.kept
+        self.threads = min(thread_count, table.most_items)
+        self.scratch_bytes = table.scratch_bytes
 
     def run(self, *addresses: int) -> None:
         """Run all steps, given the addresses of the buffers that their views refer to."""

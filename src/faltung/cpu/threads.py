@@ -85,12 +85,12 @@ class Team:
         for number in range(max(known, 1), threads):
             self._hire(number)
 
-    def run(self, program: int, buffers: bytes, threads: int, scratch_bytes: int) -> None:
-        """Run a program to its end. After an exception, such as Ctrl-C, no thread is left in it."""
+    def run(self, table: int, buffers: bytes, threads: int, scratch_bytes: int) -> None:
+        """Run a table to its end. After an exception, such as Ctrl-C, no thread is left in it."""
         self._reserve(threads, scratch_bytes)
         unfinished = True
         try:
-            unfinished = self._lead(self._job, program, buffers, threads)
+            unfinished = self._lead(self._job, table, buffers, threads)
             while unfinished:
                 unfinished = self._lead(self._job, None, None, None)
         finally:
@@ -118,11 +118,11 @@ class _Borrower(Team):
         """The runtime has the threads."""
 
     def run_on(
-        self, runtime: OpenMp, program: int, buffers: bytes, threads: int, scratch: int
+        self, runtime: OpenMp, table: int, buffers: bytes, threads: int, scratch: int
     ) -> None:
         self._reserve(threads, scratch)
         self._words[Job.PARALLEL], self._words[Job.THREAD_NUMBER] = runtime
-        self._lead(self._job, program, buffers, threads)
+        self._lead(self._job, table, buffers, threads)
 
 
 # Another library's idle OpenMP workers spin, and would halve the speed of ours beside them. While
@@ -155,21 +155,21 @@ def _take(idle: list[_Kind], make: Callable[[], _Kind]) -> _Kind:
         return make()
 
 
-def run(program: int, buffers: bytes, threads: int, scratch_bytes: int) -> None:
-    """Run a program. While another caller has the workers, this one computes on its own."""
+def run(table: int, buffers: bytes, threads: int, scratch_bytes: int) -> None:
+    """Run a table. While another caller has the workers, this one computes on its own."""
     lock, idle, borrowers = _pool.lock, _pool.idle, _pool.borrowers
     if threads > 1 and (runtime := lender.get()):
         borrower = _take(borrowers, _Borrower)
-        borrower.run_on(runtime, program, buffers, threads, scratch_bytes)
+        borrower.run_on(runtime, table, buffers, threads, scratch_bytes)
         borrowers.append(borrower)
     elif threads > 1 and lock.acquire(blocking=False):
         try:
             if _pool.team is None:
                 _pool.team = Team(MAX_THREADS)
-            _pool.team.run(program, buffers, threads, scratch_bytes)
+            _pool.team.run(table, buffers, threads, scratch_bytes)
         finally:
             lock.release()
     else:
         team = _take(idle, lambda: Team(1))
-        team.run(program, buffers, 1, scratch_bytes)
+        team.run(table, buffers, 1, scratch_bytes)
         idle.append(team)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from faltung.cpu.convolution import Convolution, TransposedConvolution
-from faltung.cpu.convolution.base import Weights
+from faltung.cpu.convolution.base import RawWeights
 from faltung.cpu.convolution.calibrated import CalibratedConvolution, Calibration
 from faltung.cpu.convolution.integer import IntegerConvolution, IntegerWeights
 from faltung.cpu.convolution.transposed import Part
@@ -117,8 +117,8 @@ class IntegerTransposed(TransposedConvolution):
         layer = self._layers[phases] = IntegerLayer(self._unit, workload, target, algorithm, phases)
         return layer.kernels
 
-    def _weights(self, part: Part, w: View, _packed: View) -> tuple[Weights, View]:
-        return Weights(w, 0), self._layers[part.down, part.across].packed(self._threads)
+    def _weights(self, part: Part, w: View, _packed: View) -> tuple[RawWeights, View]:
+        return RawWeights(w, 0), self._layers[part.down, part.across].packed(self._threads)
 
     def _epilogue(self, epilogue: Epilogue[View], down: Phase, across: Phase) -> Epilogue[View]:
         within = super()._epilogue(epilogue, down, across)

@@ -1,4 +1,4 @@
-"""Chooses how to compute a workload, from a cost model and without timing."""
+"""Chooses how to compute a workload, from a cost model or from the records of tuning."""
 
 from faltung.schedule.choice import ALGORITHMS, Choice, UnservedError, choose
 from faltung.schedule.records import Cpu, Schedule

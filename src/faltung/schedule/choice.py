@@ -49,8 +49,7 @@ def choose(
     """
     lanes = cpu.vector_bytes // dtype.itemsize
     offers: list[tuple[str, Schedule | str]] = [
-        ("im2col" if schedule.algorithm == "im2col" else "direct", schedule)
-        for schedule in plain_schedules(workload, lanes, cpu)
+        (schedule.asked_as, schedule) for schedule in plain_schedules(workload, lanes, cpu)
     ]
     offers += [(f"winograd{m}", winograd_schedule(workload, m, lanes, cpu)) for m in WINOGRAD_TILES]
 

@@ -70,7 +70,7 @@ def choose_integer(workload: Workload, weights: WeightRange, cpu: Cpu, algorithm
     offers: list[tuple[str, Schedule | str]] = []
     for plain in plain_schedules(workload, cpu.vector_bytes // 4, cpu, floats=False):
         schedule = plain if plain.algorithm == "depthwise" else _folded(plain, fold)
-        offers.append(("im2col" if plain.algorithm == "im2col" else "direct", schedule))
+        offers.append((plain.asked_as, schedule))
     offers += [(f"winograd{m}", _winograd(workload, weights, m, cpu)) for m in WINOGRAD_TILES]
     return best_offer(
         offers,

@@ -76,6 +76,11 @@ class Schedule:
     unrolled_rows: int = 0
     skips: bool = False
 
+    @property
+    def asked_as(self) -> str:
+        """The caller's name for the algorithm, which is "direct" for its special kernels too."""
+        return "direct" if self.algorithm in ("depthwise", "planar") else self.algorithm
+
     def __str__(self) -> str:
         transforms = " x ".join(map(str, dict.fromkeys(self.transforms)))
         return f"{self.algorithm} {transforms or 'skipping zeros' * self.skips}".strip()

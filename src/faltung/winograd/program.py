@@ -13,7 +13,7 @@ T = TypeVar("T")
 _Sum = dict[int, Fraction]
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """`coefficient * x + y`, or `coefficient * x` if y is None.
 
     x and y index the list of the program's inputs followed by the results of earlier steps.
@@ -29,7 +29,7 @@ class Program:
     """Computes `matrix @ values` for any type of value that can be added and scaled."""
 
     inputs: int
-    steps: tuple[Step, ...]
+    steps: tuple[Operation, ...]
     results: tuple[int, ...]
 
     @classmethod
@@ -45,9 +45,9 @@ class Program:
         rows = [{j: c for j, c in enumerate(row) if c} for row in matrix]
         shared = _extract_shared_pairs(rows, inputs, whole)
         uses = Counter(term for row in rows for term in row.items())
-        steps: dict[Step, int] = {}
+        steps: dict[Operation, int] = {}
 
-        def emit(step: Step) -> int:
+        def emit(step: Operation) -> int:
             return steps.setdefault(step, inputs + len(steps))
 
         def variable(index: int) -> int:
@@ -55,15 +55,15 @@ class Program:
 
         def total(terms: _Sum) -> int:
             if not terms:
-                return emit(Step(Fraction(0), 0, None))
+                return emit(Operation(Fraction(0), 0, None))
             # The first term needs a multiply of its own, unless it is 1 or another row has it.
             first = max(terms, key=lambda j: (terms[j] == 1, uses[j, terms[j]]))
             result = variable(first)
             if terms[first] != 1:
-                result = emit(Step(terms[first], result, None))
+                result = emit(Operation(terms[first], result, None))
             for j, coefficient in terms.items():
                 if j != first:
-                    result = emit(Step(coefficient, variable(j), result))
+                    result = emit(Operation(coefficient, variable(j), result))
             return result
 
         results = tuple(total(row) for row in rows)

@@ -67,7 +67,7 @@ def address_table(lines: int, capacity: int) -> Scratch:
     return Scratch(lines * (capacity + SPARE_ENTRIES), ADDRESS)
 
 
-class Weights(NamedTuple):
+class RawWeights(NamedTuple):
     """Raw weights in OHWI order, and the distance between groups (see `packing.Filter`)."""
 
     view: View
@@ -78,7 +78,7 @@ class Operands(NamedTuple):
     """The tensors of one convolution. `w` holds the raw weights, and `packed` their packed form."""
 
     x: View
-    w: Weights
+    w: RawWeights
     packed: View
     y: View
     epilogue: Epilogue[View]
@@ -102,6 +102,7 @@ class Algorithm(ABC):
         self.workload, self.schedule, self.dtype = workload, schedule, dtype
         self.lanes = target.lanes(dtype)
         self.sum_type = dtype if dtype.kind == "f" else np.dtype(np.int32)
+        self.sum_lanes = target.lanes(self.sum_type)
         self.cpu = describe_cpu(target)
         self.load = cost.load(workload, schedule, dtype.itemsize, self.cpu)
 
@@ -136,7 +137,7 @@ class Algorithm(ABC):
         """The elements of the packed weights."""
 
     @abstractmethod
-    def pack(self, w: Weights, packed: View, threads: int) -> list[Stage]:
+    def pack(self, w: RawWeights, packed: View, threads: int) -> list[Stage]:
         """The stage that packs the weights, if they need it."""
 
     @abstractmethod
@@ -158,7 +159,7 @@ class Algorithm(ABC):
             lambda start, stop: (start // outputs * inputs, ceil_div(stop, outputs) * inputs)
         )
 
-    def filter(self, w: Weights) -> Filter:
+    def filter(self, w: RawWeights) -> Filter:
         """The weights as a kernel's argument."""
         return Filter._make((w.view, self.workload.group_outputs, w.group_stride))
 
@@ -177,7 +178,7 @@ class Algorithm(ABC):
         parts, panel_parts = partition(sizes, capacity, load.panels, costs, threads, copies, pixels)
         return list(map(split, shape, parts, steps)), panel_parts
 
-    def packing_regions(self, w: Weights, threads: int) -> Regions:
+    def packing_regions(self, w: RawWeights, threads: int) -> Regions:
         """Ranges of input channels and of panels, each with a few thousand weights or more."""
         workload = self.workload
         items = min(ceil_div(self.packed_count, 8192), max(4 * threads, self.packed_count >> 20))

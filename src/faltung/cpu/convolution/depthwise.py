@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable
 
-from faltung.cpu.convolution.base import Algorithm, Operands, Weights, address_table, source_of
+from faltung.cpu.convolution.base import Algorithm, Operands, RawWeights, address_table, source_of
 from faltung.cpu.kernels import depthwise, packing
 from faltung.cpu.plan import Stage
 from faltung.cpu.views import View
@@ -17,12 +17,10 @@ from faltung.workload import Workload
 def patch_of(workload: Workload, schedule: Schedule) -> depthwise.Patch:
     """The outputs and taps that the kernel unrolls."""
     height, width = workload.height, workload.width
-    down = depthwise.Reach(1, 1, 1, 1)
+    down = depthwise.Side(1, 1, 1, 1)
     if schedule.unrolled_rows:
-        down = depthwise.Reach(
-            schedule.unrolled_rows, height.kernel, height.stride, height.dilation
-        )
-    across = depthwise.Reach(schedule.tile.rows, width.kernel, width.stride, width.dilation)
+        down = depthwise.Side(schedule.unrolled_rows, height.kernel, height.stride, height.dilation)
+    across = depthwise.Side(schedule.tile.rows, width.kernel, width.stride, width.dilation)
     return depthwise.Patch(down, across, workload.group_inputs, workload.group_outputs)
 
 
@@ -47,7 +45,7 @@ class Depthwise(Algorithm):
     def packed_count(self) -> int:
         return self.load.panels * self.lanes * self.workload.taps * self.workload.group_inputs
 
-    def pack(self, w: Weights, packed: View, threads: int) -> list[Stage]:
+    def pack(self, w: RawWeights, packed: View, threads: int) -> list[Stage]:
         workload = self.workload
         parts = min(threads, ceil_div(self.packed_count, 8192))
         channels = split(workload.out_channels, parts, self.panel_outputs)

@@ -1,4 +1,4 @@
-"""Direct and im2col convolution as stages."""
+"""Direct, narrow and im2col convolution as stages."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from faltung.cpu.convolution.base import (
     Algorithm,
     Operands,
-    Weights,
+    RawWeights,
     address_table,
     source_of,
 )
@@ -97,7 +97,7 @@ class Direct(Algorithm):
         flags = self.schedule.skips  # one for each panel
         return self.panels * (self.width * taps * round_up(run, self.schedule.tile.fold) + flags)
 
-    def pack(self, w: Weights, packed: View, threads: int) -> list[Stage]:
+    def pack(self, w: RawWeights, packed: View, threads: int) -> list[Stage]:
         regions, flags = self.packing_regions(w, threads), None
         if self.schedule.skips:
             regions = regions._replace(columns=[(0, self.workload.group_inputs)])
@@ -131,7 +131,7 @@ class Direct(Algorithm):
     ) -> Stage:
         fields = product(
             self.schedule.tile,
-            self.lanes * self.dtype.itemsize // self.sum_type.itemsize,
+            self.sum_lanes,
             self.workload.group_outputs,
             self.runs,
             self.schedule.depth,
@@ -167,8 +167,7 @@ class Narrow(Direct):
         fill, x, _, _ = dense_rows(
             height, width, boxes, operands.x, operands.padding, tile.rows * step
         )
-        lanes = self.lanes * self.dtype.itemsize // self.sum_type.itemsize
-        ragged = self.workload.out_channels % self.width != 0 or self.width % lanes != 0
+        ragged = self.workload.out_channels % self.width != 0 or self.width % self.sum_lanes != 0
         stage = Stage(
             narrow.narrow,
             regions,

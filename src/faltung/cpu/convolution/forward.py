@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from faltung.cpu.convolution.base import Algorithm, Operands, Weights, zeros
+from faltung.cpu.convolution.base import Algorithm, Operands, RawWeights, zeros
 from faltung.cpu.convolution.choosing import choice_for
 from faltung.cpu.convolution.depthwise import Depthwise
 from faltung.cpu.convolution.direct import Direct, Im2col, Narrow
@@ -97,16 +97,16 @@ class Convolution:
     def __str__(self) -> str:
         return str(self.choice.schedule)
 
-    def _weights(self, w: View | Weights) -> Weights:
+    def _weights(self, w: View | RawWeights) -> RawWeights:
         view, stride = (
-            w if isinstance(w, Weights) else (w, self.workload.group_outputs * w.strides[0])
+            w if isinstance(w, RawWeights) else (w, self.workload.group_outputs * w.strides[0])
         )
         (top, left), (_, rows, columns, _) = self._first_taps, self.workload.weight_shape
         if self._dropped:
             view = view.sliced(1, top, rows).sliced(2, left, columns)
-        return Weights(view, stride)
+        return RawWeights(view, stride)
 
-    def pack(self, w: View | Weights, packed: View, threads: int) -> list[Step]:
+    def pack(self, w: View | RawWeights, packed: View, threads: int) -> list[Step]:
         """The steps that fill `packed` from the raw weights."""
         return [Step([stage]) for stage in self.algorithm.pack(self._weights(w), packed, threads)]
 
@@ -114,7 +114,7 @@ class Convolution:
         self,
         regions: Regions,
         x: View,
-        w: View | Weights,
+        w: View | RawWeights,
         packed: View,
         y: View,
         epilogue: Epilogue[View],
@@ -146,7 +146,7 @@ class Convolution:
     def steps(
         self,
         x: View,
-        w: View | Weights,
+        w: View | RawWeights,
         packed: View,
         y: View,
         epilogue: Epilogue[View],

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from faltung.cpu.convolution.base import Algorithm, Operands, Weights
+from faltung.cpu.convolution.base import Algorithm, Operands, RawWeights
 from faltung.cpu.kernels import planar
-from faltung.cpu.kernels.depthwise import Reach
+from faltung.cpu.kernels.depthwise import Side
 from faltung.cpu.kernels.epilogue import Operand
 from faltung.cpu.linkage import Planes
 from faltung.cpu.plan import Stage
@@ -44,7 +44,7 @@ class Planar(Algorithm):
     def packing(self) -> Hashable:
         return None
 
-    def pack(self, w: Weights, packed: View, threads: int) -> list[Stage]:
+    def pack(self, w: RawWeights, packed: View, threads: int) -> list[Stage]:
         return []
 
     def regions(self, threads: int, unit: tuple[int, int] = (1, 1)) -> Regions:
@@ -76,7 +76,7 @@ class Planar(Algorithm):
             group_outputs=workload.group_outputs,
             group_stride=operands.w.group_stride,
             slab=planar.Slab(
-                Reach(tile.rows, self.schedule.unrolled_rows, height.stride, height.dilation),
+                Side(tile.rows, self.schedule.unrolled_rows, height.stride, height.dilation),
                 tile.vectors,
             ),
         )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from faltung.cpu import pointwise
-from faltung.cpu.convolution.base import Weights, zeros
+from faltung.cpu.convolution.base import RawWeights, zeros
 from faltung.cpu.convolution.depthwise import Depthwise
 from faltung.cpu.convolution.forward import Convolution
 from faltung.cpu.jit.target import Target
@@ -86,13 +86,13 @@ class TransposedConvolution:
         """The convolution of one phase down and one across."""
         return Convolution(workload, dtype, target, algorithm)
 
-    def _weights(self, part: Part, w: View, packed: View) -> tuple[Weights, View]:
+    def _weights(self, part: Part, w: View, packed: View) -> tuple[RawWeights, View]:
         """A phase's taps, mirrored and with inputs and outputs swapped, and their packed form."""
         group_outputs = self.workload.group_outputs
         taps = w.sliced(0, 0, group_outputs)
         for axis, phase in enumerate((part.down, part.across), 1):
             taps = taps.sliced(axis, phase.last_tap, phase.axis.kernel, -phase.tap_step)
-        weights = Weights(taps.transposed(3, 1, 2, 0), group_outputs * w.strides[0])
+        weights = RawWeights(taps.transposed(3, 1, 2, 0), group_outputs * w.strides[0])
         return weights, packed._replace(offset=packed.offset + part.offset)
 
     def _within(self, view: View, down: Phase, across: Phase) -> View:

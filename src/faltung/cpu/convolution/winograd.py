@@ -9,7 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from faltung.cpu.convolution.base import ADDRESS, Algorithm, Operands, Weights, source_of, staggered
+from faltung.cpu.convolution.base import (
+    ADDRESS,
+    Algorithm,
+    Operands,
+    RawWeights,
+    source_of,
+    staggered,
+)
 from faltung.cpu.convolution.direct import product
 from faltung.cpu.kernels import guard, packing, winograd
 from faltung.cpu.kernels.addresses import Source
@@ -36,6 +43,11 @@ def tilings_of(
     """The tiles down and across."""
     axes = zip((workload.height, workload.width), schedule.transforms, strict=True)
     return tuple(Tiling(transform, decompose(axis, transform.r), role) for axis, transform in axes)
+
+
+def outlier_headroom(schedule: Schedule, dtype: np.dtype[Any]) -> float:
+    """How many times its usual energy a tile may hold before errors pass `OUTLIER_ERROR`."""
+    return min(OUTLIER_ERROR / cost.relative_error(schedule, dtype.itemsize), 1e3) ** 2
 
 
 def tile_inputs(
@@ -83,7 +95,7 @@ class Winograd(Algorithm):
     def packed_count(self) -> int:
         return self._positions * self._position_stride
 
-    def pack(self, w: Weights, packed: View, threads: int) -> list[Stage]:
+    def pack(self, w: RawWeights, packed: View, threads: int) -> list[Stage]:
         down, across = self._tilings
         stage = Stage(
             packing.pack_winograd,
@@ -145,7 +157,6 @@ class Winograd(Algorithm):
         )
         # The error estimate holds where all pixels have one energy, and grows with its root.
         usual = self._positions * down.pieces.total * across.pieces.total / workload.taps
-        error = cost.relative_error(self.schedule, self.dtype.itemsize)
         return Stage(
             guard.survey,
             regions,
@@ -155,7 +166,7 @@ class Winograd(Algorithm):
             group_inputs=workload.group_inputs,
             group_outputs=workload.group_outputs,
             ragged=workload.group_inputs % self.lanes != 0,
-            limit=usual * min(OUTLIER_ERROR / error, 1e3) ** 2,
+            limit=usual * outlier_headroom(self.schedule, self.dtype),
             energy=guard.EnergyMap._make((*maps, stride)),
             findings=findings,
         )
@@ -197,7 +208,7 @@ class Winograd(Algorithm):
             winograd.winograd,
             regions,
             source=source,
-            weights=winograd.Weights._make(weights),
+            weights=winograd.PackedWeights._make(weights),
             y=operands.y,
             epilogue=operands.epilogue,
             down=down,

@@ -31,6 +31,7 @@ def _source_digest(package: Path) -> str:
     paths = [
         *package.glob("cpu/**/*.py"),
         *package.glob("winograd/**/*.py"),
+        *package.glob("schedule/records.py"),
         *package.glob("*.py"),
     ]
     # With no source to read, as in a frozen application, no earlier entry is known to be fresh.

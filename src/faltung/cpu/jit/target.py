@@ -97,7 +97,7 @@ class Target:
     @property
     def sums_words(self) -> bool:
         """Whether one instruction multiplies pairs of 16-bit numbers and adds them to a sum."""
-        return self.has("avx512vnni") if self.isa == "avx512" else self.has("avxvnni")
+        return self.has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
 
     @property
     def sums_bytes(self) -> bool:

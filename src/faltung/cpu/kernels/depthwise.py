@@ -19,7 +19,7 @@ from faltung.cpu.linkage import Region, Tensor
 
 
 @dataclass(frozen=True)
-class Reach:
+class Side:
     """`outputs` consecutive outputs along an axis, and the taps of their window."""
 
     outputs: int
@@ -28,7 +28,7 @@ class Reach:
     dilation: int
 
     @property
-    def single(self) -> Reach:
+    def single(self) -> Side:
         """The window of one output."""
         return dataclasses.replace(self, outputs=1)
 
@@ -48,8 +48,8 @@ class Patch:
     `down` covers either the window's whole height, or one row of it, which a loop then repeats.
     """
 
-    down: Reach
-    across: Reach
+    down: Side
+    across: Side
     group_inputs: int
     group_outputs: int
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.values import INDEX, Pointer, Type, Value
 from faltung.cpu.kernels.addresses import Source, each_row
-from faltung.cpu.kernels.depthwise import Patch, Reach
+from faltung.cpu.kernels.depthwise import Patch, Side
 from faltung.cpu.kernels.epilogue import channel_mask
 from faltung.cpu.kernels.fetching import Fetcher
 from faltung.cpu.kernels.tile import Lookahead, each_tile
@@ -301,11 +301,11 @@ def depthwise_gradient(
     )
     zero = k.constant(0, dy.element.times(lanes))
 
-    def add_strip(image: Value, row: Value, column: Value, reach: Reach) -> None:
-        at = (dy.at(image, row, column + p) + channel for p in range(reach.outputs))
+    def add_strip(image: Value, row: Value, column: Value, side: Side) -> None:
+        at = (dy.at(image, row, column + p) + channel for p in range(side.outputs))
         gradients = [pixel.load(lanes, mask) for pixel in at]
         for i, (offset, uses) in itertools.product(
-            range(patch.down.kernel), reach.readers().items()
+            range(patch.down.kernel), side.readers().items()
         ):
             pixel = source.pixel(
                 image, source.row(row, first_tap + i), source.column(column, 0) + offset
@@ -327,9 +327,9 @@ def depthwise_gradient(
                 (Span(whole, region.columns.stop), across.single),
             )
             for image, row in each_row(k, region):
-                for columns, reach in strips:
-                    with k.loop(*columns, reach.outputs) as column:
-                        add_strip(image, row, column, reach)
+                for columns, side in strips:
+                    with k.loop(*columns, side.outputs) as column:
+                        add_strip(image, row, column, side)
             for (i, j, c), total in sums.items():
                 line = ((first_tap + i) * across.kernel + j) * patch.group_inputs + c
                 cell = partial.at(Turn.of(k).part, 0, line, channel)

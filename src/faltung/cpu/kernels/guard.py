@@ -109,9 +109,13 @@ def _wide_energies(k: Builder, pixels: list[Pointer], channels: Span, *, ragged:
 
 
 def _fold(
-    k: Builder, start: Pointer, count: Index, step: Index, lanes: int,
+    k: Builder,
+    start: Pointer,
+    count: Index,
+    step: Index,
+    lanes: int,
     combine: Callable[[Value, Value], Value] = operator.add,
-) -> Value:  # fmt: skip
+) -> Value:
     """Combine `count` values that lie `step` apart."""
     total = Variable(start.load(lanes))
     with k.loop(1, count) as i:

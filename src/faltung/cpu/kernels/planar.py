@@ -12,7 +12,7 @@ from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.values import Value
 from faltung.cpu.kernels.addresses import each_pixel, each_vector
 from faltung.cpu.kernels.copy import copy_run
-from faltung.cpu.kernels.depthwise import Reach
+from faltung.cpu.kernels.depthwise import Side
 from faltung.cpu.kernels.epilogue import Epilogue, Finisher, pixel_tensors
 from faltung.cpu.linkage import Region, Span, Tensor
 from faltung.workload import Axis
@@ -22,7 +22,7 @@ from faltung.workload import Axis
 class Slab:
     """The sums in registers: some rows by `vectors`. `down.kernel` rows of taps are unrolled."""
 
-    down: Reach
+    down: Side
     vectors: int
 
 

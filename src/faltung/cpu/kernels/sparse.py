@@ -23,7 +23,7 @@ _SAMPLES = 8
 _MOST_NONZERO = 0.64
 
 
-def _nonzero(k: Builder, inputs: Pointer) -> Value:
+def _nonzero(inputs: Pointer) -> Value:
     """A bit for each of the next 64 inputs that is not zero."""
     return inputs.load(SKIPPING_DEPTH).ne(0.0).bitcast(Type("u", SKIPPING_DEPTH)).to(INDEX)
 
@@ -35,7 +35,7 @@ def mostly_zero(k: Builder, table: PixelTable, count: Value, product: Product) -
         pixel = count * (2 * sample + 1) // (2 * _SAMPLES)
         start = (product.run - SKIPPING_DEPTH) * sample // (_SAMPLES - 1)
         inputs = table.inputs(sample * 5 % product.taps, pixel) + start
-        found.set(found.get() + _nonzero(k, inputs).count_ones())
+        found.set(found.get() + _nonzero(inputs).count_ones())
     return found.get() <= int(_MOST_NONZERO * _SAMPLES * SKIPPING_DEPTH)
 
 
@@ -76,10 +76,10 @@ def convolve_sparse(
             return table.inputs(tap, pixel) + start
 
         # Each mask is made a pixel early, so that its latency does not delay the loop it ends.
-        next_mask = Variable(_nonzero(k, inputs_of(k.index(0))))
+        next_mask = Variable(_nonzero(inputs_of(k.index(0))))
         with k.loop(0, count, never_empty=True) as pixel:
             inputs, mask = inputs_of(pixel), Variable(next_mask.get() & fresh)
-            next_mask.set(_nonzero(k, inputs_of(k.minimum(pixel + 1, count - 1))))
+            next_mask.set(_nonzero(inputs_of(k.minimum(pixel + 1, count - 1))))
             fetcher.burst()
             with k.loop(pixel * burst, k.minimum((pixel + 1) * burst, block_lines)) as line:
                 for p in range(panels):

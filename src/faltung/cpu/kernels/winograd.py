@@ -55,7 +55,7 @@ class Groups(NamedTuple):
     ragged_outputs: bool
 
 
-class Weights(NamedTuple):
+class PackedWeights(NamedTuple):
     """`packed[position][panel][depth]`, of which `depth_block` steps are summed at a time."""
 
     packed: Tensor
@@ -97,7 +97,7 @@ def _list_tiles(k: Builder, region: Region, down: Tiling, across: Tiling, into: 
 
 
 def _each_block(
-    k: Builder, weights: Weights, tilings: tuple[Tiling, Tiling], position: Value
+    k: Builder, weights: PackedWeights, tilings: tuple[Tiling, Tiling], position: Value
 ) -> Iterator[tuple[Span, Value, Value]]:
     """Loop over the blocks of a position's sum: its steps, the next one's start, and if it is last.
 
@@ -128,7 +128,7 @@ def _multiply(
     tile: Tile,
     block: Block,
     tiles: Value,
-    weights: Weights,
+    weights: PackedWeights,
     panels: Span,
     tilings: tuple[Tiling, Tiling],
     groups: Groups,
@@ -174,7 +174,7 @@ def winograd(
     region: Region,
     *,
     source: Source,
-    weights: Weights,
+    weights: PackedWeights,
     y: Tensor,
     epilogue: Epilogue[Tensor],
     down: Tiling,
@@ -211,15 +211,32 @@ def winograd(
         with k.subroutine("input"), k.loop(0, tiles, never_empty=True) as t:
             target = (block.slots + block.slot_stride).cast(factor) + t * block.input_stride
             transform_input(
-                k, source, down, across, corner(first + t), inputs, block.buffer.cast(entering),
-                target, block.slot_stride * tile.fold, ragged=groups.ragged_inputs,
+                k,
+                source,
+                down,
+                across,
+                corner(first + t),
+                inputs,
+                block.buffer.cast(entering),
+                target,
+                block.slot_stride * tile.fold,
+                ragged=groups.ragged_inputs,
                 requantize=quantizer.level if quantizer else None,
-            )  # fmt: skip
+            )
         with k.subroutine("multiply"):
             _multiply(k, tile, block, tiles, weights, panels, (down, across), groups, quantizer)
         with k.subroutine("output"), k.loop(0, tiles, never_empty=True) as t:
             products = block.slots.cast(leaving) + t * block.product_stride
             transform_output(
-                k, products, block.slot_stride, block.buffer.cast(leaving),
-                down, across, corner(first + t), region, y, epilogue, ragged=groups.ragged_outputs,
-            )  # fmt: skip
+                k,
+                products,
+                block.slot_stride,
+                block.buffer.cast(leaving),
+                down,
+                across,
+                corner(first + t),
+                region,
+                y,
+                epilogue,
+                ragged=groups.ragged_outputs,
+            )

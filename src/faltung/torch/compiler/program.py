@@ -16,7 +16,7 @@ from faltung.torch.compiler.snapshots import Engines, Snapshots
 from faltung.torch.sharing import TorchThreads, array
 
 
-class _Call(NamedTuple):
+class _Run(NamedTuple):
     """One run of a program. It is the only input of the rewritten graph."""
 
     arguments: Sequence[Any]
@@ -88,7 +88,7 @@ class Program:
     def __call__(self, arguments: list[Any]) -> Any:
         with TorchThreads() as threads:
             engines, sizes = self._snapshots.engines(arguments, threads), self._sizes.of(arguments)
-            return self._forward(_Call(arguments, self._regions, engines, sizes, threads))
+            return self._forward(_Run(arguments, self._regions, engines, sizes, threads))
 
 
 def _is_weight(value: Any, sizes: Sizes) -> bool:
