@@ -177,12 +177,11 @@ class Builder:
             name = "vpdpbusd" if w.type.bits == 8 else "vpdpwssd"
             return self.call(f"llvm.x86.avx512.{name}.{bits}", total.type, total, x, w)
         if target.is_x86:
-            name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-            return total + self.call(f"llvm.x86.{name}", total.type, x, w)
+            return total + self.call(target.pair_sums, total.type, x, w)
         products = x.to(INT32) * w.to(INT32)
         halves = (products.shuffle(list(range(first, first + 4))) for first in (0, 4))
         # Out of order, a tile's products would all be live at once, and spill.
-        return self.in_order(total + self.call("llvm.aarch64.neon.addp.v4i32", total.type, *halves))
+        return self.in_order(total + self.call(target.pair_sums, total.type, *halves))
 
     def in_order(self, vector: Value) -> Value:
         """The same vector, computed after all earlier ones that went through here.

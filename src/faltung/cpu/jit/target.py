@@ -31,6 +31,7 @@ class _Level:
     vector_bytes: int
     registers: int
     features: str
+    pair_sums: str  # see `Target.pair_sums`
 
 
 _SSE2 = "64bit cmov cx8 fxsr sse sse2"
@@ -39,10 +40,10 @@ _AVX512 = f"{_AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
 
 # Weakest first within an architecture. Every CPU of an architecture runs its first entry.
 _LEVELS = {
-    "sse2": _Level("x86_64", "x86-64", 16, 16, _SSE2),
-    "avx2": _Level("x86_64", "x86-64-v3", 32, 16, _AVX2),
-    "avx512": _Level("x86_64", "x86-64-v4", 64, 32, _AVX512),
-    "neon": _Level("aarch64", "generic", 16, 32, "fp-armv8 neon"),
+    "sse2": _Level("x86_64", "x86-64", 16, 16, _SSE2, "x86.sse2.pmadd.wd"),
+    "avx2": _Level("x86_64", "x86-64-v3", 32, 16, _AVX2, "x86.avx2.pmadd.wd"),
+    "avx512": _Level("x86_64", "x86-64-v4", 64, 32, _AVX512, "x86.avx512.pmaddw.d.512"),
+    "neon": _Level("aarch64", "generic", 16, 32, "fp-armv8 neon", "aarch64.neon.addp.v4i32"),
 }
 _SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "pc-windows-msvc"}
 
@@ -93,6 +94,11 @@ class Target:
     def has(self, feature: str) -> bool:
         """Whether code may use the feature that LLVM calls `feature`, such as "avx512vnni"."""
         return feature in self.features
+
+    @property
+    def pair_sums(self) -> str:
+        """The intrinsic that adds neighbouring products of 16-bit numbers. x86's multiplies too."""
+        return f"llvm.{_LEVELS[self.isa].pair_sums}"
 
     @property
     def sums_words(self) -> bool:
