@@ -25,11 +25,18 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(source, str(page), "exec"), names)
 
 
-@pages([README, *MANUAL])
-def test_links_lead_to_files(page):
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.+)", PYTHON_BLOCK.sub("", page.read_text("utf-8")))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pages([README, ROOT / "CHANGELOG.md", *MANUAL])
+def test_links_lead_to_files_and_headings(page):
     prose = PYTHON_BLOCK.sub("", page.read_text("utf-8"))
-    for link in re.findall(r"\]\((?!\w+:)([^)#]+)", prose):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)", prose):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), f"{link}#{anchor}"
 
 
 @pages(MANUAL)
