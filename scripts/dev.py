@@ -43,8 +43,8 @@ def set_up(extra: str) -> None:
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
     run("python", "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]")
     if extra == "bench":
-        # OpenVINO depends on this package but works without it, and then reports no usage.
-        run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "openvino-telemetry")
+        # It needs only NumPy. Its other dependency, openvino-telemetry, would report usage.
+        run("python", "-m", "pip", "install", "--quiet", "--no-deps", "openvino")
     stamp.write_text(digest)
 
 

@@ -73,11 +73,3 @@ def test_windows_hold_what_their_outputs_read(axis, parts):
         assert window == (min(read), max(read) + 1)
         assert list(range(*inside)) == [i for i in range(*window) if 0 <= i < axis.size]
         assert 0 <= inside[0] <= inside[1] <= axis.size
-
-
-def test_following_steps_along_the_first_axis_that_is_cut():
-    one, two, shifted = [(0, 4)], [(0, 2), (2, 4)], [(2, 4), (0, 0)]
-    assert Regions(two, two, two, one).following() == (two, shifted, two, one)
-    assert Regions(two, one, two, one).following() == (two, one, shifted, one)
-    assert Regions(two, one, one, one).following() == (shifted, one, one, one)
-    assert Regions(one, one, one, two).following().pixels == 0

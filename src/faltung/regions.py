@@ -65,6 +65,11 @@ class Regions(NamedTuple):
 
         return self._replace(rows=reach(height, self.rows), columns=reach(width, self.columns))
 
+    def halved(self, axis: int, unit: int) -> Regions:
+        """The grid with each range along an axis cut in two, at a multiple of `unit`."""
+        ranges = [(a + i, a + j) for a, b in self[axis] for i, j in split(b - a, 2, unit)]
+        return Regions._make([*self[:axis], ranges, *self[axis + 1 :]])
+
     @staticmethod
     def hull(grids: Sequence[Regions]) -> Regions:
         """For grids with the same numbers of ranges, the smallest boxes that hold each one's."""

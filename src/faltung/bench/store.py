@@ -26,11 +26,11 @@ def stored(key: object, fill: Callable[[Path], object]) -> Path:
     if not folder.is_dir():
         for parent in (root.parent, root):
             parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _make_room(root)
         with TemporaryDirectory(".entry", dir=root) as partial:
             fill(Path(partial))
             with contextlib.suppress(OSError):  # Another process was quicker.
                 Path(partial).rename(folder)
+        _make_room(root, folder)
     os.utime(folder)
     return folder
 
@@ -41,11 +41,11 @@ def stored_model(model: onnx.ModelProto) -> Path:
     return stored(hashlib.sha256(data).digest(), lambda to: (to / name).write_bytes(data)) / name
 
 
-def _make_room(root: Path) -> None:
-    """Delete the least recently used entries beyond MAX_BYTES."""
+def _make_room(root: Path, newest: Path) -> None:
+    """Delete the least recently used entries beyond MAX_BYTES, but never the newest."""
     total = 0
     with contextlib.suppress(FileNotFoundError):  # Another process is at work here too.
         for folder in sorted(root.glob("*.entry"), key=os.path.getmtime, reverse=True):
-            total += sum(file.stat().st_size for file in folder.iterdir())
-            if total > MAX_BYTES:
+            total += sum(file.stat().st_size for file in folder.rglob("*"))
+            if total > MAX_BYTES and folder != newest:
                 shutil.rmtree(folder)

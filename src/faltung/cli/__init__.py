@@ -8,6 +8,7 @@ from importlib import import_module
 
 import typer
 
+from faltung import extras
 from faltung.cli.output import MISTAKES, complain
 
 # Each is a function in the module of the same name.
@@ -32,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complain(error.format_message())
         return error.exit_code
     except ModuleNotFoundError as error:
-        complain(f"this needs the module {error.name}, which is not installed")
+        complain(extras.explain(error))
     except MISTAKES as error:
         complain(str(error) or type(error).__name__)
     return 1

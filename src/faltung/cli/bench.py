@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from faltung import extras
 from faltung.bench import backward, contest, filters, int8, latency, networks, tiled, training
 from faltung.bench.engines import PEERS, installed_peers
 from faltung.bench.model import Options
@@ -275,7 +276,8 @@ def _choose_peers(text: str) -> list[str]:
             raise ValueError(f"unknown peer {name!r}: give all, none or some of {','.join(PEERS)}")
         if name not in installed:
             packages = " and ".join(PEERS[name].packages)
-            raise ValueError(f"the peer {name} needs {packages}, which the bench extra installs")
+            advice = extras.advice(PEERS[name].packages[0])
+            raise ValueError(f"the peer {name} needs {packages}. {advice}")
     return names
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from faltung import extras
 from faltung.conv.arrays import Array, DType, Shape, check_out, result_type, type_of
 from faltung.conv.call import Operation, Parameters
 from faltung.conv.geometry import Layout
@@ -19,13 +20,15 @@ from faltung.graph.constants import Constant
 from faltung.graph.trace import Tensor
 from faltung.notation import format_workload
 from faltung.schedule import UnservedError
-from faltung.webgpu import schedules
-from faltung.webgpu.device import Device, default_device
-from faltung.webgpu.lowering import Argument, Lowering, lower_call
-from faltung.webgpu.plan import memory_order
-from faltung.webgpu.program import check_type
-from faltung.webgpu.shader import FLOAT
 from faltung.workload import ShapeError, Workload
+
+with extras.explaining():
+    from faltung.webgpu import schedules
+    from faltung.webgpu.device import Device, default_device
+    from faltung.webgpu.lowering import Argument, Lowering, lower_call
+    from faltung.webgpu.plan import memory_order
+    from faltung.webgpu.program import check_type
+    from faltung.webgpu.shader import FLOAT
 
 _KEPT_PLANS = 128
 

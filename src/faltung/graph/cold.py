@@ -6,8 +6,8 @@ onnx is imported on first use, because its reference operators are slow to load.
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -27,9 +27,17 @@ PARAMETER_ELEMENTS = 64
 # The reference starts at these versions, which only added to the earlier ones.
 _FIRST_IMPLEMENTED = {"DequantizeLinear": 19}
 
+_evaluators: weakref.WeakKeyDictionary[Node, ReferenceEvaluator] = weakref.WeakKeyDictionary()
 
-@functools.lru_cache(1024)
+
 def _evaluator(node: Node) -> ReferenceEvaluator:
+    """Made once, and kept for as long as the node."""
+    if (found := _evaluators.get(node)) is None:
+        found = _evaluators[node] = _new_evaluator(node)
+    return found
+
+
+def _new_evaluator(node: Node) -> ReferenceEvaluator:
     import onnx
     from onnx.reference import ReferenceEvaluator
 

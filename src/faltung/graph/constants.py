@@ -47,11 +47,18 @@ class Constant:
     @property
     def value(self) -> Array:
         """The values, read-only."""
-        if self._value is None:
-            with np.errstate(all="ignore"):
-                value = np.asarray(self._compute(), self.dtype).view()
-            value.flags.writeable = False
-            self._value = value
+        # A loop, since a chain of derived constants can be longer than Python's stack.
+        pending = [self]
+        while self._value is None:
+            constant = pending.pop()
+            sources = constant.origin[1] if constant.origin else ()
+            if waiting := [source for source in sources if source._value is None]:
+                pending += constant, *waiting
+            elif constant._value is None:
+                with np.errstate(all="ignore"):
+                    value = np.asarray(constant._compute(), constant.dtype).view()
+                value.flags.writeable = False
+                constant._value = value
         return self._value
 
     def derive(

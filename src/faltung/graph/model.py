@@ -23,7 +23,7 @@ class Port(NamedTuple):
     shape: tuple[int | str | None, ...] | None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Node:
     """One operator, as version `opset` of its `domain` defines it. An omitted input is "".
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -41,6 +42,15 @@ def _reads(node: Node) -> Iterator[str]:
     return filter(None, node.inputs)
 
 
+class _Ordered(tuple[Node, ...]):
+    """Nodes that are indexed once for all their segments, of which each node may end one."""
+
+    @functools.cached_property
+    def last_reads(self) -> dict[str, int]:
+        """The position of each tensor's last reader."""
+        return {name: index for index, node in enumerate(self) for name in _reads(node)}
+
+
 def needed(graph: Graph, outputs: Iterable[str], given: Collection[str] = ()) -> tuple[Node, ...]:
     """The nodes that these tensors depend on, in the graph's order, if some are `given`."""
     wanted = set(outputs).difference(given)
@@ -73,7 +83,7 @@ def dequantizing_late(nodes: Sequence[Node]) -> tuple[Node, ...]:
     for node in nodes:
         if node.op != "DequantizeLinear":
             place(node)
-    return (*ordered, *waiting.values())
+    return _Ordered([*ordered, *waiting.values()])
 
 
 def parameters(nodes: Iterable[Node], weights: Collection[str]) -> frozenset[str]:
@@ -112,7 +122,8 @@ def trace_segment(
             tensors[name] = t.distinct(live[name])
 
     def until(index: int, cold_node: Node | None = None) -> Segment:
-        names = [name for n in nodes[index:] for name in _reads(n) if name not in graph.weights]
+        last = (nodes if isinstance(nodes, _Ordered) else _Ordered(nodes)).last_reads
+        names = [n for n in tensors if last.get(n, -1) >= index and n not in graph.weights]
         names += outputs
         kept = {name: tensors[name] for name in names if name in tensors or name in graph.weights}
         return Segment(t.calls, kept, index + (cold_node is not None), cold_node)

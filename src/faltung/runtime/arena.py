@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import bisect
+import heapq
+import sys
 from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
@@ -19,19 +21,29 @@ def assign_offsets(
     Each takes the lowest gap that fits, so a small network keeps coming back to the same, cached,
     memory.
     """
-    born: defaultdict[int, list[Key]] = defaultdict(list)
-    for key, (_, first, _) in lifetimes.items():
-        born[first].append(key)
     offsets: dict[Key, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, stop and last use, by start
+    gaps = [(0, sys.maxsize)]  # start and stop, in order
+    live: list[tuple[int, int, int]] = []  # a heap of last use, start and stop
     total = 0
-    for time in sorted(born):
-        live = [block for block in live if block[2] >= time]
-        for key in born[time]:
-            size, _, last = lifetimes[key]
-            size, start, position = round_up(size, alignment), 0, 0
-            while position < len(live) and live[position][0] - start < size:
-                start, position = live[position][1], position + 1
-            live.insert(position, (start, start + size, last))
-            offsets[key], total = start, max(total, start + size)
+    for key, (nbytes, first, last) in sorted(lifetimes.items(), key=lambda item: item[1][1]):
+        while live and live[0][0] < first:
+            _release(gaps, *heapq.heappop(live)[1:])
+        size = round_up(nbytes, alignment)
+        index = next(i for i, (start, stop) in enumerate(gaps) if stop - start >= size)
+        start, stop = gaps[index]
+        gaps[index : index + 1] = [(start + size, stop)] if start + size < stop else []
+        if size:
+            heapq.heappush(live, (last, start, start + size))
+        offsets[key], total = start, max(total, start + size)
     return offsets, total
+
+
+def _release(gaps: list[tuple[int, int]], start: int, stop: int) -> None:
+    """Add a gap, joined with those that it touches."""
+    index = bisect.bisect(gaps, (start, stop))
+    if gaps[index][0] == stop:
+        stop = gaps.pop(index)[1]
+    if index and gaps[index - 1][1] == start:
+        index -= 1
+        start = gaps.pop(index)[0]
+    gaps.insert(index, (start, stop))

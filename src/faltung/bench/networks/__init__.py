@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from PIL import Image
 
+from faltung import extras
 from faltung.bench.model import Array
 from faltung.bench.store import stored
 
@@ -145,5 +146,6 @@ def _packaged_file(name: str, file: str) -> str:
     try:
         package = metadata.distribution(_OCR_PACKAGE)
     except metadata.PackageNotFoundError:
-        raise ValueError(f"{name} needs {_OCR_PACKAGE}, which the bench extra installs") from None
+        advice = extras.advice("rapidocr_onnxruntime")
+        raise ValueError(f"{name} needs {_OCR_PACKAGE}. {advice}") from None
     return str(package.locate_file(f"rapidocr_onnxruntime/models/{file}"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -23,6 +24,7 @@ from faltung.elementwise import Program
 from faltung.regions import Regions
 from faltung.schedule import Choice
 from faltung.schedule.candidates import is_narrow
+from faltung.schedule.choice import ONCE
 from faltung.schedule.tuned import Key
 from faltung.workload import Workload
 
@@ -33,6 +35,8 @@ _ALGORITHMS: dict[str, type[Algorithm]] = {
     "planar": Planar,
     "winograd": Winograd,
 }
+# Above what layers of stride 1 or 2 take, whose work items suit the caches as they are.
+_MOST_STAGED_BYTES = 16 << 20
 
 
 def layer_epilogue(
@@ -74,7 +78,7 @@ class Convolution:
         rectified: bool = False,
     ) -> None:
         self._first_taps, self._dropped = (0, 0), workload.taps
-        if algorithm == "auto":
+        if algorithm in ("auto", ONCE):
             workload, self._first_taps = workload.trimmed()
         self._dropped -= workload.taps
         if isinstance(algorithm, str):
@@ -143,6 +147,19 @@ class Convolution:
             x = staging.read(x, self.algorithm.inputs(regions))
         return x, zeros(self.workload.in_channels, x.dtype)
 
+    def _stageable(self, regions: Regions, itemsize: int) -> Regions:
+        """Smaller work items, where a stride or dilation makes the copy of their input large."""
+
+        def staged(grid: Regions) -> int:
+            return math.prod(self.algorithm.inputs(grid).extent) * itemsize
+
+        while (size := staged(regions)) > _MOST_STAGED_BYTES:
+            halves = map(regions.halved, range(3), (1, *self.algorithm.period))
+            if staged(smaller := min(halves, key=staged)) > 0.75 * size:
+                break  # The halves would mostly copy the same pixels.
+            regions = smaller
+        return regions
+
     def steps(
         self,
         x: View,
@@ -155,5 +172,8 @@ class Convolution:
         """The steps that compute `y`, which must not overlap the other tensors."""
         if not self.workload.batch:
             return []
-        stages = self.stages(self.algorithm.regions(threads), x, w, packed, y, epilogue)
+        regions = self.algorithm.regions(threads)
+        if not (x.channels_last or self.algorithm.reads_any_layout):
+            regions = self._stageable(regions, x.dtype.itemsize)
+        stages = self.stages(regions, x, w, packed, y, epilogue)
         return [Step(stages, channels_first=self.workload.groups > 1)]

@@ -8,6 +8,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
+from faltung.formats import limits
 from faltung.formats.caffe import schema
 from faltung.graph.model import ModelError
 
@@ -43,6 +44,7 @@ def parse(path: Path, types: Iterable[str]) -> tuple[Any, str | None]:
 
     `types` are today's names for the types of layer.
     """
+    limits.check_bytes(path.stat().st_size, path, limits.MAX_TEXT_BYTES)
     # A comment may be in any encoding. In a name, the parser refuses the escape with its line.
     text = path.read_text("utf-8-sig", "backslashreplace")
     note = None
@@ -51,6 +53,7 @@ def parse(path: Path, types: Iterable[str]) -> tuple[Any, str | None]:
     except ModelError as error:
         note = str(error)
         net = _parse(path, text, note)
+    limits.check_nodes(len(net.layer) + len(net.layers))
     if net.layer and net.layers:
         raise ModelError(f"{path} mixes 'layer' with the legacy 'layers'")
     _upgrade(net, {name.lower(): name for name in types} | _RENAMED)

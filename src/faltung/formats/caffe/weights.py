@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from faltung.formats import limits
 from faltung.formats.caffe import schema
 from faltung.graph.constants import Array, Constant
 from faltung.graph.model import ModelError
@@ -25,7 +26,7 @@ def read_blobs(path: Path) -> dict[str, Any]:
     """The blobs of each layer that has some, by the layer's name."""
     damaged = f"{path} is not a caffemodel, or is truncated"
     try:
-        net = schema.caffemodel().FromString(path.read_bytes())
+        net = schema.caffemodel().FromString(limits.read_model(path))
     except (DecodeError, UnicodeDecodeError) as error:
         raise ModelError(damaged) from error
     layers = [*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)]

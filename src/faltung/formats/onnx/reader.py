@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import ctypes
-import graphlib
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -27,7 +26,8 @@ from onnx import (
     inliner,
 )
 
-from faltung.formats import wiring
+from faltung.formats import limits, wiring
+from faltung.formats.onnx.nesting import check_expansion, subgraphs
 from faltung.formats.onnx.tensors import TensorReader, element_type
 from faltung.graph.constants import Array, Constant
 from faltung.graph.model import Graph, Header, ModelError, Node, Port
@@ -108,8 +108,9 @@ def _parse(source: Source, path: Path | None) -> ModelProto:
     model: ModelProto
     try:
         if path is not None:
-            model = ModelProto.FromString(path.read_bytes())
+            model = ModelProto.FromString(limits.read_model(path))
         elif isinstance(source, bytes | bytearray | memoryview):
+            limits.check_bytes(memoryview(source).nbytes, "the model")
             model = ModelProto.FromString(bytes(source))
         elif isinstance(source, ModelProto):
             model = source
@@ -121,6 +122,7 @@ def _parse(source: Source, path: Path | None) -> ModelProto:
         raise ModelError(damaged) from error
     if not model.HasField("graph") or not model.opset_import:
         raise ModelError(f"{damaged}: it lacks a graph or an opset")
+    check_expansion(model)
     # Protobuf gives bytes for a name that is not UTF-8.
     if any(isinstance(name, bytes) for name in _names(model.graph)):
         raise ModelError(f"{damaged}: a name in it is not text")
@@ -133,7 +135,7 @@ def _names(graph: GraphProto) -> Iterator[str]:
     for node in graph.node:
         yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
         yield from (attribute.name for attribute in node.attribute)
-        for inner in _subgraphs(node):
+        for inner in subgraphs(node):
             yield from _names(inner)
 
 
@@ -141,15 +143,9 @@ def _inline(model: ModelProto) -> ModelProto:
     def calls(nodes: Iterable[NodeProto]) -> Iterator[tuple[str, str, str]]:
         for node in nodes:
             yield node.domain, node.op_type, node.overload
-            for graph in _subgraphs(node):
+            for graph in subgraphs(node):
                 yield from calls(graph.node)
 
-    try:
-        # The inliner is native code, which endless recursion would crash.
-        callees = {(f.domain, f.name, f.overload): set(calls(f.node)) for f in model.functions}
-        graphlib.TopologicalSorter(callees).prepare()
-    except graphlib.CycleError as error:
-        raise ModelError(f"function {error.args[1][0][1]!r} calls itself") from None
     # The standard lets a function name another opset only if its operators mean the same in both.
     # The inliner leaves such a function alone.
     model, opsets = copy.deepcopy(model), _opsets(model)
@@ -262,18 +258,10 @@ def _attribute(attribute: AttributeProto, node: str, reader: TensorReader) -> An
     return plain(helper.get_attribute_value(attribute))
 
 
-def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        if attribute.type == AttributeProto.GRAPH:
-            yield attribute.g
-        elif attribute.type == AttributeProto.GRAPHS:
-            yield from attribute.graphs
-
-
 def _captured(node: NodeProto) -> tuple[str, ...]:
     """The names that a node's subgraphs read and do not define."""
     captured: list[str] = []
-    for graph in _subgraphs(node):
+    for graph in subgraphs(node):
         read = [value.name for value in graph.output]
         local = {"", *(value.name for value in graph.input), *(t.name for t in graph.initializer)}
         local.update(tensor.values.name for tensor in graph.sparse_initializer)

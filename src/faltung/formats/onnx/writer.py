@@ -10,11 +10,10 @@ from typing import BinaryIO
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from faltung.files import write_whole
+from faltung.formats.limits import MAX_MODEL_BYTES
 from faltung.graph.model import Graph, Port
 from faltung.graph.protos import to_proto
 
-# Protocol Buffers cannot hold 2 GiB.
-MAX_MODEL_BYTES = (1 << 31) - 1
 # Small tensors stay in the model, because shape inference has to read some of them.
 _MIN_EXTERNAL_BYTES = 1024
 # ONNX recommends offsets at which readers can map the data; Windows needs the most.
