@@ -18,7 +18,11 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Keep the tests' kernels out of the user's cache, unless a cache was named on purpose."""
+    """Set up the environment, which pytest-xdist's workers and the tests' processes inherit."""
+    # The idle threads of PyTorch and of NumPy's BLAS would spin on the other worker's core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Keep the tests' kernels out of the user's cache, unless a cache was named on purpose.
     if "FALTUNG_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="faltung-tests-")
         config.add_cleanup(folder.cleanup)

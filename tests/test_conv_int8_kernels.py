@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from helpers import expected_sums, fact, random_bytes, run_script
-from test_kernel_code import STACK_VECTOR, largest_frame, tile_loops
+from test_kernel_code import STACK_VECTOR, imports, largest_frame, tile_loops
 from test_kernels import FENCED_SCRATCH, dense, needs_guard_pages
 
 import faltung as fl
@@ -65,11 +65,10 @@ def check_code(name):
         steps += kernels.pack(w, w, 2) if algorithm != "calibrated" else []
         product, loops = re.compile(TARGETS[name][algorithm == "winograd4"]), []
         for function in dict.fromkeys(StepTable(steps, target).functions.values()):
-            ir = function.generate()
-            assert compiler.undefined_symbols(compiler.object_code(ir, target)) == [], function.name
+            assembly = compiler.assembly(function.generate(), target)
+            assert not imports(assembly), function.name
+            assert largest_frame(assembly) < 4096, function.name
             if function.kernel.__name__ in ("direct", "winograd"):
-                assembly = compiler.assembly(ir, target)
-                assert largest_frame(assembly) < 4096, function.name
                 loops += tile_loops(assembly, product)
         assert len(loops) == (0 if algorithm == "auto" else 2), algorithm
         for loop in loops:
