@@ -20,7 +20,7 @@ PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 # The extra that each task needs, and its commands. The last one takes any further arguments.
 TASKS = {
     "example": ("examples", [["python", str(ROOT / "examples" / "classify.py")]]),
-    "test": ("test", [["python", "-m", "pytest"]]),
+    "test": ("test", [["python", "-m", "pytest", "--numprocesses=2", "--dist=worksteal"]]),
     "bench": ("bench", [["python", "-m", "faltung", "bench"]]),
     "lint": ("dev", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]]),
 }

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import onnx
+import pytest
 from helpers import assert_close, normal
 
 import faltung as fl
@@ -60,6 +61,20 @@ def peer(model, *, optimize=True):
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options)
+
+
+def trained_file(name, **options):
+    """A benchmark network's file with trained weights. Skips the test if they are out of reach."""
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+    from huggingface_hub.utils import httpx
+
+    from faltung.bench import networks
+
+    try:
+        return networks.onnx_file(f"{name}:trained", **options)
+    # The hub lets a proxy's refusal, and a download that breaks off, through as they are.
+    except (HfHubHTTPError, LocalEntryNotFoundError, httpx.TransportError) as error:
+        pytest.skip(f"the trained weights cannot be downloaded: {error}")
 
 
 def assert_matches(model, feeds, net=None):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import assert_close, normal
-from network_helpers import NETWORK_BOUND, assert_matches, peer, with_outputs
+from network_helpers import NETWORK_BOUND, assert_matches, peer, trained_file, with_outputs
 
 import faltung as fl
 from faltung.bench import networks
@@ -61,12 +61,7 @@ def test_light_models(name):
 
 
 def test_trained_resnet50_gives_onnx_runtimes_classes():
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-
-    try:
-        path = networks.onnx_file("resnet50:trained", dynamic=True)
-    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        pytest.skip(f"the trained weights cannot be downloaded: {error}")
+    path = trained_file("resnet50", dynamic=True)
     net, photos = fl.load(path), networks.sample("resnet50:trained", (4, 3, 224, 224))
     y, (wanted,) = net(photos), peer(path).run(None, {net.inputs[0].name: photos})
     assert_close(y, wanted, NETWORK_BOUND)

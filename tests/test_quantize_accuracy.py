@@ -7,11 +7,10 @@ import io
 import numpy as np
 import onnx
 import pytest
-from network_helpers import peer
+from network_helpers import peer, trained_file
 from PIL import Image
 
 import faltung as fl
-from faltung.bench import networks
 from faltung.bench.int8 import distance
 
 HELD_OUT = 2000
@@ -96,12 +95,7 @@ def quantized_by_the_peer(path, samples, target):
     ],
 )
 def test_resnets_are_as_close_to_float32_as_onnx_runtimes_int8(name, variants, tmp_path):
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-
-    try:
-        path = networks.onnx_file(f"{name}:trained")
-    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        pytest.skip(f"the trained weights cannot be downloaded: {error}")
+    path = trained_file(name)
     net, samples, photos = fl.load(path), crops(8, seed=0), crops(16, seed=1)
     right = np.concatenate([net(x) for x in photos])
 
