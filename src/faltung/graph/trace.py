@@ -61,7 +61,7 @@ class Tensor:
 
 def widened_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type that is computed in: float32 for float16."""
-    return NATIVE_TYPES[0] if dtype.char == "e" else dtype
+    return FLOAT32 if dtype.char == "e" else dtype
 
 
 def _is_plain(dtype: np.dtype[Any]) -> bool:
