@@ -42,7 +42,9 @@ def _adapters() -> list[dict[str, Any]] | None:
 
 def adapter_line(adapter: dict[str, Any]) -> str:
     """A WebGPU adapter in a few words."""
-    return f"{adapter['name']} on {adapter['backend']}" + ", only software" * adapter["software"]
+    return f"{adapter['name']} on {adapter['backend']}" + ", only software" * bool(
+        adapter["software"]
+    )
 
 
 def info(as_json: JsonFlag = False) -> None:

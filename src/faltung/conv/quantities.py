@@ -53,7 +53,7 @@ def scale(value: TensorLike, name: str, channels: int | None = None) -> Array:
     with np.errstate(over="ignore"):
         array = _numbers(value, name, channels).astype(np.float32)
     if not ((array >= np.finfo(np.float32).tiny) & np.isfinite(array)).all():
-        raise ValueError(f"{name} must be positive and within the range of float32, not {value}")
+        raise ValueError(f"{name} must be positive and within the range of float32, not {value!s}")
     return array
 
 
@@ -62,7 +62,7 @@ def bounds(clamp: TensorLike | None) -> tuple[float, float]:
     array = as_array((-np.inf, np.inf) if clamp is None else clamp, "clamp")
     check_real(array.dtype, "clamp")
     if array.shape != (2,) or not array[0] <= array[1]:
-        raise ValueError(f"clamp must be (low, high) with low <= high, not {clamp}")
+        raise ValueError(f"clamp must be (low, high) with low <= high, not {clamp!s}")
     return float(array[0]), float(array[1])
 
 

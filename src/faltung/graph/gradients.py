@@ -225,7 +225,8 @@ class Backward:
     def _differentiate(
         self, traced: segments.Segment, last: Node, stop: int
     ) -> tuple[segments.Segment, list[Call]]:
-        t, tensors, seeds, results = Trace(), traced.live, [], {}
+        t, tensors, seeds = Trace(), traced.live, []
+        results: dict[str, Tensor] = {}
         t.node = last
         for name in (*self.wrt, *self._targets):
             if (dtype := tensors[name].dtype) not in NATIVE_TYPES:

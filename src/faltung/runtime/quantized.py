@@ -43,7 +43,8 @@ class IntegerLayer:
         assert w is not None
         assert zero_point is not None
         taps = [(phase.last_tap, phase.tap_step) for phase in phases]
-        self._store, self._key = w.prepared, (type(unit.primitive), zero_point, *taps)
+        self._store = w.prepared
+        self._key: Hashable = (type(unit.primitive), zero_point, *taps)
 
         def as_ohwi() -> IntegerWeights:
             if isinstance(unit.primitive, primitives.MatMul):

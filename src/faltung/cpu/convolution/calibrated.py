@@ -153,7 +153,7 @@ def _quantized_weights(
     rows, columns = (_taps(t, t.transform.r, t.pieces.tap_step) for t in tilings)
     taps = np.pad(w, [(0, 0), *filled, (0, 0)])[:, rows[:, None, :, None], columns[:, None, :]]
     taps = taps.reshape(len(w), len(rows) * len(columns), -1).astype(np.float32)
-    exact = _matrix(tiling.algorithm.weight for tiling in tilings) @ taps
+    exact: Array = _matrix(tiling.algorithm.weight for tiling in tilings) @ taps
     step = np.maximum(np.maximum(exact.max(axis=2), -exact.min(axis=2)) / np.float32(127), 1)
     exact /= step[..., None]
     rounded = np.rint(exact, out=exact).astype(np.int8).reshape(*step.shape, -1, w.shape[3])

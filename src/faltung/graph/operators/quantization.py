@@ -114,7 +114,8 @@ def _with_bias(t: Trace, bias: Tensor | None, x_scale: Tensor, w_scale: Tensor) 
 def linear_conv(t: Trace, node: Node, *inputs: Tensor) -> Tensor:
     if len(inputs) not in (8, 9):
         raise ModelError(f"takes 8 or 9 inputs, not {len(inputs)}")
-    x, w = _values(t, *inputs[:3]), _values(t, inputs[3], inputs[4], inputs[5], 0)
+    x = _values(t, inputs[0], inputs[1], inputs[2])
+    w = _values(t, inputs[3], inputs[4], inputs[5], 0)
     bias = _with_bias(t, inputs[8], inputs[1], inputs[4]) if inputs[8:] else None
     return _codes(t, conv(t, node, x, w, bias), inputs[6], inputs[7])
 

@@ -93,7 +93,7 @@ INTEGER_PRODUCTS = (IntegerConv, IntegerConvTranspose, IntegerMatMul)
 def only_selects(primitive: Primitive) -> bool:
     """Whether each result is one of the inputs' elements, so that bytes stay bytes."""
     if isinstance(primitive, Resample):
-        return primitive.height.indices.shape[1] == primitive.width.indices.shape[1] == 1
+        return all(taps.indices.shape[1] == 1 for taps in (primitive.height, primitive.width))
     if isinstance(primitive, Pool):
         return primitive.kind == "max"
     return isinstance(primitive, Reshape | Transpose | Slice | Broadcast | Concat | Pad)
