@@ -44,7 +44,7 @@ class IntegerLayer:
         assert zero_point is not None
         taps = [(phase.last_tap, phase.tap_step) for phase in phases]
         self._store = w.prepared
-        self._key: Hashable = (type(unit.primitive), zero_point, *taps)
+        self._key: tuple[object, ...] = (type(unit.primitive), zero_point, *taps)
 
         def as_ohwi() -> IntegerWeights:
             if isinstance(unit.primitive, primitives.MatMul):
