@@ -15,7 +15,7 @@ from faltung.cpu.jit.target import ISAS, cross
 from faltung.notation import parse_workload
 from faltung.regions import ceil_div
 from faltung.schedule import choose, cost
-from faltung.schedule.choice import ERROR_BOUND
+from faltung.schedule.choice import ERROR_BOUND, for_one_use
 from faltung.schedule.partition import panel_ranges
 
 FLOAT = np.dtype(np.float32)
@@ -162,3 +162,16 @@ def test_winograd_refuses_what_it_cannot_serve(target):
         schedule_of("1x8x9x9,2x2,s2", target, "winograd")
     with pytest.raises(ValueError, match="too widely"):
         schedule_of("1x8x9000x9000,3x3,d4000", target, "winograd")
+
+
+def test_weights_that_are_packed_on_every_call_get_a_smaller_tile_only_if_large():
+    cpu, dtype = Cpu(64, 32, 48 << 10, 1 << 20), np.dtype(np.float32)
+    tiles = {}
+    for channels in 64, 512:
+        axis = Axis(28, 3, 1, 1, 1, 1)
+        workload = Workload(1, channels, channels, 1, axis, axis)
+        kept = choose(workload, dtype, cpu)
+        once = for_one_use(kept, workload, dtype.itemsize, cpu)
+        tiles[channels] = [choice.schedule.transforms[0].m for choice in (kept, once)]
+    assert tiles[64][0] == tiles[64][1]
+    assert tiles[512][0] > tiles[512][1]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
+from typing import Any
 
 from faltung.conv.arrays import Array, TensorLike, as_array, type_of
 from faltung.conv.call import FloatCall, Operation, Parameters, Strides
@@ -12,14 +13,20 @@ from faltung.conv.options import LayerOptions
 from faltung.cpu.memory import pages
 from faltung.cpu.plan import Plan
 from faltung.cpu.views import View
+from faltung.schedule.choice import ONCE
 
 # Plans are a few kilobytes each. The cache must hold every layer of a large network.
 KEPT_PLANS = 512
 # Holds 512 x 512 float32 weights for F(6,3). A larger workspace is freed after its call.
 _KEPT_WORKSPACE_BYTES = 80 * 2**20
 
-_call = functools.lru_cache(KEPT_PLANS)(FloatCall)
 _thread = threading.local()
+
+
+@functools.lru_cache(KEPT_PLANS)
+def _call(operation: Operation, options: LayerOptions, *facts: Any) -> FloatCall:
+    once = options._replace(algorithm=ONCE) if options.algorithm == "auto" else options
+    return FloatCall(operation, once, *facts)
 
 
 def compute(

@@ -26,6 +26,7 @@ from faltung.runtime.chains import Chain, find_chains
 from faltung.runtime.placement import CHANNELS_LAST, allocate, allocate_image
 from faltung.runtime.quantized import IntegerLayer, IntegerTransposed
 from faltung.schedule import UnservedError
+from faltung.schedule.choice import ONCE
 from faltung.workload import Axis, Workload
 
 Kernels = Convolution | TransposedConvolution
@@ -140,6 +141,8 @@ class Lowering:
     def _scheduled(
         self, kind: Callable[..., Kind], workload: Workload, unit: Unit, algorithm: str
     ) -> Kind:
+        if algorithm == "auto" and unit.inputs[1].constant is None and kind is not WeightGradient:
+            algorithm = ONCE
         try:
             return kind(workload, unit.inputs[0].dtype, self._options.target, algorithm)
         except UnservedError:

@@ -18,7 +18,11 @@ ERROR_BOUND = 3e-5
 WINOGRAD_TILES = (2, 3, 4, 5, 6)
 # Each size class costs a layer another copy of its weights, so the odd tiles must win clearly.
 _ODD_TILE_HANDICAP = 1.04
+# Layouts other than NHWC copy a work item's inputs and outputs to each thread's scratch.
+_MOST_ITEM_BYTES = 64 << 20
 ALGORITHMS = ("auto", "direct", "im2col", "winograd", *(f"winograd{m}" for m in WINOGRAD_TILES))
+# Like "auto", for weights that are packed anew on every run. It is not a public name.
+ONCE = "once"
 
 
 class UnservedError(ValueError):
@@ -51,7 +55,12 @@ def choose(
     offers: list[tuple[str, Schedule | str]] = [
         (schedule.asked_as, schedule) for schedule in plain_schedules(workload, lanes, cpu)
     ]
-    offers += [(f"winograd{m}", winograd_schedule(workload, m, lanes, cpu)) for m in WINOGRAD_TILES]
+    for m in WINOGRAD_TILES:
+        offer = winograd_schedule(workload, m, lanes, cpu)
+        if algorithm == "auto" and isinstance(offer, Schedule):
+            size = cost.least_item_elements(workload, offer) * dtype.itemsize
+            offer = offer if size <= _MOST_ITEM_BYTES else "its tiles spread over too much memory"
+        offers.append((f"winograd{m}", offer))
 
     return best_offer(
         offers,
@@ -59,6 +68,16 @@ def choose(
         dtype,
         lambda offer: cost.cycles(workload, offer, dtype.itemsize, cpu, rectified),
     )
+
+
+def for_one_use(choice: Choice, workload: Workload, itemsize: int, cpu: Cpu) -> Choice:
+    """The same candidates, weighed with the time that it takes to pack their weights."""
+    estimates = {
+        schedule: cycles + cost.packing_cycles(workload, schedule, itemsize, cpu)
+        for schedule, cycles in choice.estimates.items()
+    }
+    best = min(estimates, key=estimates.__getitem__)
+    return choice if best == choice.schedule else Choice(best, [], estimates)
 
 
 def best_offer(

@@ -127,6 +127,16 @@ def bundle(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> i
     return max(n for n in range(1, max(most, 1) + 1) if workload.groups % n == 0)
 
 
+def least_item_elements(workload: Workload, schedule: Schedule) -> int:
+    """The inputs and outputs of Winograd's smallest work item, which a dilation spreads out."""
+    inputs, outputs = workload.group_inputs, workload.group_outputs
+    for axis, transform in zip((workload.height, workload.width), schedule.transforms, strict=True):
+        period = transform.m * decompose(axis, transform.r).output_step
+        start, stop = axis.window(0, period)
+        inputs, outputs = inputs * min(stop - start, axis.size), outputs * min(period, axis.output)
+    return inputs + outputs
+
+
 def winograd_steps(workload: Workload, schedule: Schedule) -> int:
     """The length of the sum at each position of a tile."""
     axes = zip((workload.height, workload.width), schedule.transforms, strict=True)
@@ -184,6 +194,14 @@ def cycles(
     if rectified and schedule.skips:
         work = work._replace(costs=work.costs._replace(product=work.costs.product * SKIPPING_SHARE))
     return copies * work.cycles
+
+
+def packing_cycles(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) -> float:
+    """The time to write packed weights, as far as they are too large to stay near the cores."""
+    copies = workload.groups if schedule.algorithm == "winograd" else 1
+    size = copies * load(workload, schedule, itemsize, cpu).weight_bytes
+    # A line is read from memory before it is written back.
+    return max(size - 4 * cpu.l2_bytes, 0) * 2 / MEMORY_BYTES_PER_CYCLE
 
 
 def relative_error(schedule: Schedule, itemsize: int) -> float:

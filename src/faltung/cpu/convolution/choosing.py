@@ -11,15 +11,19 @@ from pathlib import Path
 from faltung.cpu.convolution.base import describe_cpu
 from faltung.cpu.jit.target import Target, model_name
 from faltung.schedule import Choice, choose, tuned
+from faltung.schedule.choice import ONCE, for_one_use
 
 _asked: ContextVar[list[tuned.Key] | None] = ContextVar("asked", default=None)
 
 
 def choice_for(key: tuned.Key, target: Target, algorithm: str) -> Choice:
     """Records count only where the algorithm is left to "auto"."""
-    default = choose(key.workload, key.dtype, describe_cpu(target), algorithm, key.rectified)
-    if algorithm != "auto":
+    cpu, wanted = describe_cpu(target), "auto" if algorithm == ONCE else algorithm
+    default = choose(key.workload, key.dtype, cpu, wanted, key.rectified)
+    if wanted != "auto":
         return default
+    if algorithm == ONCE:
+        default = for_one_use(default, key.workload, key.dtype.itemsize, cpu)
     if (asked := _asked.get()) is not None:
         asked.append(key)
     if (schedule := book(target).find(key)) is None:

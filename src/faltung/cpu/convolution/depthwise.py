@@ -27,7 +27,7 @@ def patch_of(workload: Workload, schedule: Schedule) -> depthwise.Patch:
 class Depthwise(Algorithm):
     """A panel is one vector of whole groups."""
 
-    fetches_ahead = False
+    fetches_ahead = False  # with so few products, that takes 1.5 times as long (Zen 5)
 
     @functools.cached_property
     def _patch(self) -> depthwise.Patch:

@@ -185,15 +185,16 @@ class DepthwiseSums(PartialSums):
         )
         regions = Regions._make([*self.pixels, channels])
         read = regions.with_channels(lambda a, b: (a // outputs * inputs, b // outputs * inputs))
+        read = read.windows(workload.height, workload.width)
+        listing, lines = fetch_next((x, read), (dy, regions))
         stage = Stage(
             gradient.depthwise_gradient,
             regions,
-            source=source_of(
-                workload, staging.read(x, read.windows(workload.height, workload.width))
-            ),
+            source=source_of(workload, staging.read(x, read)),
             dy=staging.read(dy, regions),
             partial=partial,
             patch=patch,
             ragged=patch.is_ragged(workload.groups, self.lanes),
+            lines=lines,
         )
-        return staging.around([stage])
+        return listing + staging.around([stage])

@@ -288,6 +288,7 @@ def depthwise_gradient(
     partial: Tensor,
     patch: Patch,
     ragged: bool,
+    lines: Pointer,
 ) -> None:
     """The gradient for groups narrower than a vector, with the lanes of `depthwise`.
 
@@ -300,6 +301,10 @@ def depthwise_gradient(
         itertools.product(range(patch.down.kernel), range(across.kernel), range(patch.group_inputs))
     )
     zero = k.constant(0, dy.element.times(lanes))
+
+    strips = (region.columns.size + (across.outputs - 1)) // across.outputs * region.rows.size
+    vectors = (region.channels.size + (outputs - 1)) // outputs
+    fetcher = Fetcher(k, lines, strips * vectors * region.images.size)
 
     def add_strip(image: Value, row: Value, column: Value, side: Side) -> None:
         at = (dy.at(image, row, column + p) + channel for p in range(side.outputs))
@@ -322,13 +327,14 @@ def depthwise_gradient(
         with k.loop(0, patch.height(source), patch.down.kernel, never_empty=True) as first_tap:
             sums = {cell: Variable(zero) for cell in cells}
             whole = region.columns.stop - region.columns.size % across.outputs
-            strips = (
+            parts = (
                 (Span(region.columns.start, whole), across),
                 (Span(whole, region.columns.stop), across.single),
             )
             for image, row in each_row(k, region):
-                for columns, side in strips:
+                for columns, side in parts:
                     with k.loop(*columns, side.outputs) as column:
+                        fetcher.burst()
                         add_strip(image, row, column, side)
             for (i, j, c), total in sums.items():
                 line = ((first_tap + i) * across.kernel + j) * patch.group_inputs + c
