@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from faltung import extras
 from faltung.analysis import Analysis, input_size_for
 from faltung.conv.arrays import Array, TensorLike, as_array
 from faltung.conv.geometry import integer, pair, shape_argument
@@ -244,7 +245,8 @@ class Network:
     def _new_engine(self, graph: Graph) -> Engine:
         backend: Backend = CpuProgram
         if self._device == "webgpu":
-            from faltung.webgpu import device, program
+            with extras.explaining():
+                from faltung.webgpu import device, program
 
             device.default_device()  # A missing adapter is an error now, not in the first call.
             backend = program.GpuProgram
