@@ -11,6 +11,7 @@ from network_helpers import peer, trained_file
 from PIL import Image
 
 import faltung as fl
+from faltung.bench import networks
 from faltung.bench.int8 import distance
 
 HELD_OUT = 2000
@@ -84,6 +85,26 @@ def quantized_by_the_peer(path, samples, target):
     options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
     quantization.quantize_static(target, target, Reader(), **options)
     return onnx.load(target)
+
+
+@pytest.mark.slow
+def test_a_sensitive_detector_is_closer_to_float32_than_onnx_runtimes_int8(tmp_path):
+    pytest.importorskip("rapidocr_onnxruntime")
+    path, x = (
+        networks.onnx_file("ppocr_det", dynamic=True),
+        networks.sample("ppocr_det", (1, 3, 96, 96)),
+    )
+    # ONNX Runtime's quantizer needs opset 13 for a scale per channel.
+    onnx.save(onnx.version_converter.convert_version(onnx.load(path), 13), tmp_path / "det.onnx")
+    model, net = (
+        quantized_by_the_peer(tmp_path / "det.onnx", [x], tmp_path / "q.onnx"),
+        fl.load(path),
+    )
+    right, ours = net(x), fl.quantize(net, [x])(x)
+    (theirs,) = peer(model, optimize=False).run(None, {"x": x})
+    for y in ours, theirs:
+        print(f"\n{distance(y, right):.0%}, changed {np.mean((y > 0.3) != (right > 0.3)):.1%}")
+    assert distance(ours, right) <= distance(theirs, right)
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,16 @@ from faltung.graph.constants import Constant
 from faltung.graph.model import Graph, Port
 from faltung.graph.segments import needed
 from faltung.profiling import Profile
+from faltung.runtime.calibration import lossy_nodes
 from faltung.runtime.engine import Backend, CpuProgram, Engine
 from faltung.schedule import ALGORITHMS
-from faltung.tiling import plan_tiling, run_tiled
+from faltung.tiling import TilingError, plan_tiling, run_tiled
 
 _REQUESTS = 64
+_LOSSY = (
+    "runs by calibrated Winograd, whose rounding depends on where a window starts: quantize with "
+    'winograd="exact", or load with algorithm="winograd"'
+)
 
 
 def load(
@@ -189,6 +194,9 @@ class Network:
             image = image if isinstance(image, np.ndarray) else as_array(image, "image")
         shape = shape_argument(image.shape, "the image's shape")
         tiling = plan_tiling(self._graph, shape, pair(tile, "tile", least=1), names)
+        lossy = set(lossy_nodes(self._graph, self._algorithm))
+        if node := next((node for node in needed(self._graph, names) if node in lossy), None):
+            raise TilingError.at(node, _LOSSY)
         results = run_tiled(_WindowRunner(self, names, image.dtype), tiling, image, out, progress)
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
-from faltung.cli.options import JsonFlag, sizes
+from faltung.cli.options import JsonFlag, Weights, sizes
 from faltung.cli.output import complain, print_json, print_table
+from faltung.cli.results import protect
 from faltung.feeds import describe
 from faltung.formats import caffe, onnx
 from faltung.graph.model import Graph
@@ -22,7 +23,7 @@ from faltung.network import load
 def convert(
     model: Annotated[Path, typer.Argument(help="A Caffe prototxt or an ONNX file.")],
     output: Annotated[Path, typer.Argument(help="The ONNX file to write.")],
-    weights: Annotated[Path | None, typer.Option(help="The prototxt's caffemodel.")] = None,
+    weights: Weights = None,
     phase: Annotated[str | None, typer.Option(help="train or test.")] = None,
     seed: Annotated[int | None, typer.Option(help="Fill the weights that are not given.")] = None,
     input_shape: Annotated[
@@ -48,6 +49,7 @@ def convert(
         complain(str(note.message))
     if is_caffe and graph.weights and weights is None and seed is None:
         raise ValueError("give the caffemodel with --weights, or --seed to apply the fillers")
+    protect([model, weights or model], [output])
     if sliding:
         graph = fully_convolutional(graph, graph.default_shapes or _onnx_shapes(graph, shape))
     onnx.save(graph, output)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from faltung.graph.model import Port
 
@@ -30,40 +32,70 @@ FORMATS = {
     ".webp": "WEBP",
 }
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow's own conversion
 
 
-def open_image(path: Path) -> Image.Image:
-    """A file's first picture, decoded and turned as its EXIF data asks."""
-    with path.open("rb") as file:
-        try:
-            # Naming the formats keeps out those for which Pillow would start another program.
-            image = Image.open(file, formats=sorted(set(FORMATS.values())))
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-        except UnidentifiedImageError:
-            raise ValueError("not an image of a known format") from None
-        except (OSError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-            raise ValueError(f"cannot decode the image: {error}") from error
+@dataclass(frozen=True)
+class Picture:
+    """A decoded image. Pillow keeps only the high bytes of 16-bit colour, so `low` has the rest."""
+
+    image: Image.Image
+    low: Image.Image | None
+
+    @staticmethod
+    def open(path: Path) -> Picture:
+        """A file's first picture, turned as its EXIF data asks."""
+        with path.open("rb") as file:
+            try:
+                # Naming the formats keeps out those for which Pillow would start another program.
+                formats = sorted(set(FORMATS.values()))
+                image = _decoded(Image.open(file, formats=formats))
+                again = Image.open(file, formats=formats)
+                return Picture(image, _decoded(again) if _swap_bytes(again) else None)
+            except UnidentifiedImageError:
+                raise ValueError("not an image of a known format") from None
+            except (OSError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+                raise ValueError(f"cannot decode the image: {error}") from error
+
+    def pixels(self, channels: int, size: Size | None = None) -> NDArray[np.float32]:
+        """Grey, RGB or RGBA from 0 to 255, as (height, width, channels), resized if asked."""
+        if channels not in _MODES:
+            raise ValueError(f"an image gives 1, 3 or 4 channels, but the model takes {channels}")
+        image = self.image
+        planes: list[Array]
+        if self.low is not None:
+            colours = (np.asarray(image, np.float32) * 256 + np.asarray(self.low)) / 257
+            planes = [colours[..., :3] @ _LUMA] if channels == 1 else [*colours.transpose(2, 0, 1)]
+        elif image.mode[0] in "IF":  # Pillow would clip these. White is 65535, or 1 in floats.
+            white = 1 if image.mode == "F" else 65535
+            planes = [np.asarray(image, np.float32) * np.float32(255 / white)] * 3
+        else:
+            image = image.convert("RGBA") if image.mode == "P" else image
+            return np.atleast_3d(_resized(image.convert(_MODES[channels]), size))
+        planes.append(np.full_like(planes[0], 255))
+        return np.dstack([_resized(Image.fromarray(plane), size) for plane in planes[:channels]])
+
+
+def _decoded(image: Image.Image) -> Image.Image:
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
     return image
 
 
-def pixels(image: Image.Image, channels: int, size: Size | None = None) -> NDArray[np.float32]:
-    """Grey, RGB or RGBA values from 0 to 255, as (height, width, channels), resized if asked."""
-    if channels not in _MODES:
-        raise ValueError(f"an image gives 1, 3 or 4 channels, but the model takes {channels}")
-    deep = image.mode[0] in "IF"
-    if deep:  # Pillow would clip these to 8 bits. White is 65535 in integers, and 1 in floats.
-        white = 1 if image.mode == "F" else 65535
-        image = Image.fromarray(np.asarray(image, np.float32) * np.float32(255 / white))
-    else:
-        image = (image.convert("RGBA") if image.mode == "P" else image).convert(_MODES[channels])
-    if size:
-        image = image.resize(size[::-1], Image.Resampling.BILINEAR)
-    values = np.atleast_3d(np.array(image, np.float32))
-    if deep:
-        values = values.repeat(channels, axis=2)
-        values[..., 3:] = 255
-    return values
+def _swap_bytes(image: ImageFile.ImageFile) -> bool:
+    """If it has 16-bit colour, have it decoded in the other byte order, which gives low bytes."""
+    for index, tile in enumerate(image.tile):
+        layout, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+        if not (match := re.fullmatch("(RGB[AX]?;16)([BLN])", str(layout))):
+            return False
+        is_big = match[2] == "B" or (match[2] == "N" and sys.byteorder == "big")
+        image.tile[index] = tile._replace(args=(match[1] + ("L" if is_big else "B"), *rest))
+    return bool(image.tile)
+
+
+def _resized(image: Image.Image, size: Size | None) -> NDArray[np.float32]:
+    image = image.resize(size[::-1], Image.Resampling.BILINEAR) if size else image
+    return np.array(image, np.float32)
 
 
 @dataclass(frozen=True)
@@ -104,8 +136,8 @@ class Preprocessing:
         fixed = [size if isinstance(size, int) else 0 for size in shape[-3:]]
         height, width, channels = fixed if last else (*fixed[1:], fixed[0])
 
-        image = open_image(path)
-        values = pixels(image, channels or 3, self._size(image, height, width))
+        picture = Picture.open(path)
+        values = picture.pixels(channels or 3, self._size(picture.image, height, width))
         if self.crop or isinstance(self.resize, int):
             values = _centre(values, self.crop or (height or len(values), width or values.shape[1]))
         values = _swap(values) if self.bgr else values

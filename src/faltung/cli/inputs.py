@@ -14,12 +14,17 @@ import numpy as np
 
 from faltung.cli.images import FORMATS, Array, Preprocessing
 from faltung.cli.output import MISTAKES, complain
-from faltung.graph.model import Port
+from faltung.graph.model import Graph, Port
 
 SUFFIXES = (".npy", ".npz", *FORMATS)
 
 Job = dict[str | None, Path]
 """The files of one run, by the input that they were named for. The first gives the run its name."""
+
+
+def input_ports(graph: Graph) -> list[Port]:
+    """The inputs, with the sizes that a Caffe file declares, to which images are then resized."""
+    return [p._replace(shape=graph.default_shapes.get(p.name, p.shape)) for p in graph.inputs]
 
 
 def find_jobs(arguments: Sequence[str], ports: Sequence[Port]) -> list[Job]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from fractions import Fraction
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,6 +12,7 @@ import typer
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Device = Annotated[str, typer.Option(help="cpu, or webgpu for a GPU.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="By default, every core.")]
+Weights = Annotated[Path | None, typer.Option(help="A prototxt's caffemodel.")]
 Algorithm = Annotated[str, typer.Option(help="As in conv2d.")]
 
 # Larger sizes would overflow in the libraries that are handed them.

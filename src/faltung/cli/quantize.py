@@ -13,18 +13,20 @@ import typer
 from faltung import quantization
 from faltung.cli import image_options, results
 from faltung.cli.images import Array
-from faltung.cli.inputs import find_jobs, read_job
-from faltung.cli.options import JsonFlag, Threads
+from faltung.cli.inputs import blame, find_jobs, input_ports, read_job
+from faltung.cli.options import JsonFlag, Threads, Weights
 from faltung.cli.output import print_json, progress
+from faltung.feeds import Request
 from faltung.network import load
 
 
 def quantize(
-    model: Annotated[Path, typer.Argument(help="A float32 ONNX file.")],
+    model: Annotated[Path, typer.Argument(help="A float32 ONNX file, or a Caffe prototxt.")],
     inputs: Annotated[
         list[str],
         typer.Argument(metavar="[NAME=]PATH...", help="Typical inputs, as for `faltung run`."),
     ],
+    weights: Weights = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="By default MODEL.int8.onnx, which must be new."),
@@ -78,21 +80,26 @@ def quantize(
         raise ValueError("choose one of --keep-float, --keep-worst and --keep-above")
     if percentile is not None and method != "percentile":
         raise ValueError("--percentile needs --method percentile")
-    network = load(model, threads=threads)
+    network = load(model, threads=threads, weights=weights)
+    ports = input_ports(network.graph)
     target = output or model.with_suffix(".int8.onnx")
     if output is None and target.exists():
         raise ValueError(f"{target} exists: name it with --output to replace it")
     if target.is_dir() or not target.parent.is_dir():
         raise ValueError(f"{target} is not a file in an existing folder")
-    jobs = find_jobs(inputs, network.inputs)
-    results.protect({model, *(path for job in jobs for path in job.values())}, [target])
+    jobs = find_jobs(inputs, ports)
+    files = (path for job in jobs for path in job.values())
+    results.protect({model, weights or model, *files}, [target])
 
     def samples() -> Iterator[dict[str, Array]]:
         with progress("Reading", len(jobs)) as step:
             for job in jobs:
-                feeds = read_job(job, network.inputs, images)
+                feeds = read_job(job, ports, images)
+                with blame(source := next(iter(job.values()))):
+                    for name, slot in Request(network.graph, tuple(feeds), ()).slots:
+                        feeds[name] = slot(feeds[name])
                 if not all(np.isfinite(x).all() for x in feeds.values() if x.dtype.kind == "f"):
-                    raise ValueError(f"{next(iter(job.values()))} holds NaN or infinity")
+                    raise ValueError(f"{source} holds NaN or infinity")
                 yield feeds
                 step()
 

@@ -16,15 +16,15 @@ import typer
 from faltung.cli import image_options, results
 from faltung.cli.classes import read_labels, top_classes
 from faltung.cli.images import Array
-from faltung.cli.inputs import blame, find_jobs, read_job
-from faltung.cli.options import Algorithm, Device, JsonFlag, Threads, numbers, sizes
+from faltung.cli.inputs import blame, find_jobs, input_ports, read_job
+from faltung.cli.options import Algorithm, Device, JsonFlag, Threads, Weights, numbers, sizes
 from faltung.cli.output import Report, complain, print_json, print_table, progress
 from faltung.cli.tiled import run_tiled
 from faltung.network import load
 
 
 def run(
-    model: Annotated[Path, typer.Argument(help="An ONNX file.")],
+    model: Annotated[Path, typer.Argument(help="An ONNX file, or a Caffe prototxt.")],
     inputs: Annotated[
         list[str],
         typer.Argument(
@@ -32,6 +32,7 @@ def run(
             help="Images, .npy or .npz files, or folders of them. NAME is one of several inputs.",
         ),
     ],
+    weights: Weights = None,
     output: Annotated[
         str | None,
         typer.Option(
@@ -87,7 +88,8 @@ def run(
     if labels:
         with blame(labels):
             names = read_labels(labels)
-    network = load(model, threads=threads, algorithm=algorithm, device=device)
+    network = load(model, threads=threads, algorithm=algorithm, device=device, weights=weights)
+    ports, models = input_ports(network.graph), (model, weights or model)
     if tile:
         tensors = tensor or [port.name for port in network.outputs]
         if len(inputs) != 1 or len(tensors) != 1 or not output or form or profile or labels:
@@ -98,16 +100,16 @@ def run(
         source, target = Path(inputs[0]), Path(output)
         if target.suffix.lower() != ".zarr":
             target = results.choose_targets(output, None, [source], tensors)[0][tensors[0]]
-        results.protect([model, source], [target])
+        results.protect([*models, source], [target])
         size = sizes(tile, "--tile", 2)
         run_tiled(network, source, target, size, tensors[0], images, limits, as_json=as_json)
         return
-    jobs = find_jobs(inputs, network.inputs)
+    jobs = find_jobs(inputs, ports)
     sources = [next(iter(job.values())) for job in jobs]
     wanted = list(dict.fromkeys(tensor or [port.name for port in network.outputs]))
     targets = results.choose_targets(output, form, sources, wanted) if output else [{}] * len(jobs)
     results.protect(
-        {model, labels or model, *(path for job in jobs for path in job.values())},
+        {*models, labels or model, *(path for job in jobs for path in job.values())},
         (path for files in targets for path in files.values()),
     )
 
@@ -115,7 +117,7 @@ def run(
     with progress("Running", len(jobs)) as step:
         for job, source, files in zip(jobs, sources, targets, strict=True):
             try:
-                feeds = read_job(job, network.inputs, images)
+                feeds = read_job(job, ports, images)
                 with blame(source):
                     start = time.perf_counter()
                     arrays = network.run(feeds, outputs=wanted)
@@ -123,7 +125,7 @@ def run(
                     arrays = {name: np.asarray(y) for name, y in arrays.items()}
                     outputs = [_describe(n, y, files.get(n), top, names) for n, y in arrays.items()]
                     _check_labels(outputs, names)
-                    picture = partial(images.picture, port=network.inputs[0], limits=limits)
+                    picture = partial(images.picture, port=ports[0], limits=limits)
                     results.write(arrays, files, picture)
                     if profile and layers is None:
                         layers = network.profile(feeds)

@@ -9,7 +9,7 @@ import typer
 
 from faltung.bench.layer import conv_arguments, random_parameters
 from faltung.bench.model import Options
-from faltung.cli.options import JsonFlag, Threads, sizes
+from faltung.cli.options import JsonFlag, Threads, Weights, sizes
 from faltung.cli.output import print_json
 from faltung.conv import Conv2d
 from faltung.cpu.machine import thread_count
@@ -27,7 +27,7 @@ def tune(
         typer.Option(metavar="NxCxHxW", help="A network's input shape. Repeat for more inputs."),
     ] = None,
     seconds: Annotated[float, typer.Option(help="The time budget.")] = 60,
-    weights: Annotated[Path | None, typer.Option(help="A prototxt's caffemodel.")] = None,
+    weights: Weights = None,
     threads: Threads = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -81,6 +81,12 @@ def _calibration(entry: Any, actual: Mapping[str, Any]) -> Calibration:
     return Calibration(tile, ranges, zero_point)
 
 
+def lossy_nodes(graph: Graph, algorithm: str) -> list[Node]:
+    """The nodes that run by calibrated Winograd in a network with this algorithm."""
+    calibrations = decode(graph) if algorithm == "auto" else {}
+    return [node for node in graph.nodes if node.name in calibrations]
+
+
 def _ignore(what: str, reason: object) -> None:
     message = f"ignoring the calibrated Winograd data {what}, and computing exactly: {reason}"
     warnings.warn(message, stacklevel=2)
