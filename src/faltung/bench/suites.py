@@ -110,6 +110,12 @@ SUITES: dict[str, tuple[Workload, ...]] = {
         "1x256x64x64,3x3,p4,d4",
         "1x512x33x33,k256,3x3,p6,d6",
     ),
+    # Layers on which other libraries are slow. The last two are meant for the gradients and int8.
+    "cliffs": _parse(
+        *(f"1x96x65x65,3x3,p{d},d{d},g{groups}" for groups in (1, 96) for d in (1, 2, 6, 12)),
+        "32x8x32x32,5x5,p2",
+        "1x128x32x100,k256,3x3,p1,g128",
+    ),
     "asymmetric": _parse(
         "1x128x17x17,1x7,p0x3",
         "1x128x17x17,k192,7x1,p3x0",

@@ -80,6 +80,9 @@ class Worker:
 def _serve(pipe: Connection, folder: str, environment: Mapping[str, str]) -> None:
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C by killing us.
+    if "fork" in multiprocessing.get_all_start_methods():
+        # Under "spawn", a library's lock is a named semaphore, which being killed would leak.
+        multiprocessing.set_start_method("fork", force=True)
     tempfile.tempdir = folder
     os.chdir(folder)  # Converters leave files in the working directory.
     nowhere = os.open(os.devnull, os.O_WRONLY)

@@ -49,12 +49,23 @@ class Operator:
         if len(inputs) < self.required or None in required or inputs[0] is None:
             raise ModelError("a required input is missing")
         if self.types is not None and inputs[0].dtype not in self.types:
+            _check_whole_numbers(node, inputs[0].dtype)
             raise NotNativeError
         result = self.rule(t, node, *inputs)
         results = (result,) if isinstance(result, Tensor) else result
         if any(node.outputs[len(results) :]):
             raise NotNativeError
         return results
+
+
+def _check_whole_numbers(node: Node, dtype: np.dtype[Any]) -> None:
+    """Refuse integers where ONNX has only floats. Its reference would round results in silence."""
+    from faltung.graph.protos import schema
+
+    if dtype.kind in "iub" and (definition := schema(node)):
+        allowed = definition.inputs[0].types
+        if "tensor(float)" in allowed and not any("int" in t or "bool" in t for t in allowed):
+            raise ModelError(f"its input {node.inputs[0]!r} must hold floats, not {dtype}")
 
 
 OPERATORS: dict[str, Operator] = {}
