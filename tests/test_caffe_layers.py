@@ -343,6 +343,7 @@ def test_the_bilinear_filler(layer, tent):
         ("Pooling", "pooling_param { kernel_size: 2 pool: STOCHASTIC }", "stochastic"),
         ("Slice", "slice_param { slice_point: 4 }", "slice points"),
         ("Softmax", "softmax_param { axis: 4 }", "no axis 4"),
+        ("Reshape", "reshape_param { axis: 2147483647 }", "axes do not fit"),
         ("Eltwise", "", "1 bottoms"),
         ("ReLU", 'top: "z"', "names 2"),
         ("Concat", 'bottom: "nothing"', "bottom 'nothing'"),

@@ -63,9 +63,10 @@ def crop(b: Builder, layer: Any, x: str, like: str) -> str:
 
 def _replace_axes(b: Builder, x: str, start: int, end: int, sizes: list[int]) -> str:
     """Reshape the axes from `start` to before `end`. As in ONNX, 0 copies a size."""
-    rank, front = len(b.shape(x)), [0] * start + sizes
+    rank = len(b.shape(x))
     if not 0 <= start <= end <= rank:
         raise ModelError(f"its axes do not fit a bottom of shape {b.shape(x)}")
+    front = [0] * start + sizes
     if end == rank:
         return b.add("Reshape", x, front)
     return b.add("Reshape", x, b.add("Concat", front, b.add("Shape", x, start=end), axis=0))
