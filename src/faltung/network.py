@@ -288,7 +288,7 @@ class Network:
             if len(self._requests) >= _REQUESTS:
                 self._requests.clear()
             request = self._requests[key] = Request(self._graph, *key)
-        checked = dict(self._float_labels(feeds))
+        checked: dict[str, Any] = dict(self._float_labels(feeds))
         for name, slot in request.slots:
             checked[name] = slot(checked[name])
         return checked, request
