@@ -160,3 +160,17 @@ def test_narrow_groups_are_transformed_together_and_stay_apart(inputs, outputs, 
     y, alone = (fl.conv2d(x, w, algorithm="winograd4", threads=n, **options) for n in (5, 1))
     np.testing.assert_array_equal(y, alone)
     np.testing.assert_allclose(y, expected, rtol=0, atol=3e-5 * np.nanmax(np.abs(expected)))
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 2), (1, (3, 12)), (2, 3), (2, 4)])
+def test_dilated_depthwise_patches_interleave_exactly(stride, dilation, layout):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-4, 5, (2, 40, 47, 65)).astype(np.float32)
+    w = rng.integers(-4, 5, (40, 1, 3, 3)).astype(np.float32)
+    options = {"stride": stride, "dilation": dilation, "padding": 3, "groups": 40}
+    expected = fl.conv2d(x, w, algorithm="im2col", **options)
+    order = [0, 1, 2, 3] if layout == "NCHW" else [0, 2, 3, 1]
+    for threads in 1, 5:
+        y = fl.conv2d(x.transpose(order).copy(), w, layout=layout, threads=threads, **options)
+        np.testing.assert_array_equal(y, expected.transpose(order))

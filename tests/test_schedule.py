@@ -17,6 +17,8 @@ from faltung.regions import ceil_div
 from faltung.schedule import choose, cost
 from faltung.schedule.choice import ERROR_BOUND, for_one_use
 from faltung.schedule.partition import panel_ranges
+from faltung.schedule.records import Cpu
+from faltung.workload import Axis, Workload
 
 FLOAT = np.dtype(np.float32)
 LARGE = [

@@ -65,6 +65,15 @@ def is_narrow(workload: Workload) -> bool:
     )
 
 
+def output_spacing(axis: Axis) -> int:
+    """How far apart a depthwise patch takes its outputs, so that dilated windows share inputs.
+
+    That fails where each phase has too few outputs to fill a patch.
+    """
+    spacing = decompose(axis, 1).output_step
+    return spacing if spacing <= min(axis.output // 3, 32) else 1
+
+
 def plain_schedules(
     workload: Workload, lanes: int, cpu: Cpu, *, floats: bool = True
 ) -> Iterator[Schedule]:
@@ -100,7 +109,8 @@ def plain_schedules(
         for pixels in 8, 7, 4:
             # Two rows share their inputs, if their sums and two rows of weights fit the registers.
             fits = 2 * (pixels + workload.width.kernel * inputs) < cpu.registers
-            rows = (2 if fits and workload.height.dilation == 1 else 1) if unrolled else 0
+            shares = output_spacing(workload.height) == workload.height.dilation
+            rows = (2 if fits and shares else 1) if unrolled else 0
             yield Schedule("depthwise", Tile(pixels, 1), unrolled_rows=rows)
 
 

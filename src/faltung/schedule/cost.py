@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from faltung.decomposition import decompose
 from faltung.regions import ceil_div
-from faltung.schedule.candidates import growth, is_narrow, products_along
+from faltung.schedule.candidates import growth, is_narrow, output_spacing, products_along
 from faltung.schedule.partition import Costs
 from faltung.schedule.records import Cpu, Schedule, Tile
 from faltung.workload import Workload
@@ -78,11 +78,12 @@ def _depthwise(workload: Workload, schedule: Schedule, itemsize: int, cpu: Cpu) 
     pixels, lanes = schedule.tile.rows, cpu.vector_bytes // itemsize
     groups = lanes // max(workload.group_inputs, workload.group_outputs)
     rows, height, width = max(schedule.unrolled_rows, 1), workload.height, workload.width
-    patches = workload.batch * ceil_div(height.output, rows) * ceil_div(width.output, pixels)
-    loads = math.prod(
-        min(axis.window(0, count)[1] + axis.before, count * axis.kernel)
-        for axis, count in ((height, rows), (width, pixels))
-    )
+    patches, loads = workload.batch, 1
+    for axis, count in (height, rows), (width, pixels):
+        spacing = output_spacing(axis)
+        patches *= spacing * ceil_div(ceil_div(axis.output, spacing), count)
+        reach = (count - 1) * spacing * axis.stride + axis.span
+        loads *= min(ceil_div(reach, spacing), count * axis.kernel)
     products = workload.taps * workload.group_inputs * (rows * pixels + 1)
     # Patches that read very many lines lose some to conflicts in the first cache.
     product = products / PRODUCTS_PER_CYCLE + loads * (1.0 if loads < 80 else 1.2) + rows * pixels

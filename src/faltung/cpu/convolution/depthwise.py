@@ -11,16 +11,23 @@ from faltung.cpu.plan import Stage
 from faltung.cpu.views import View
 from faltung.regions import Regions, ceil_div, split
 from faltung.schedule import Schedule
+from faltung.schedule.candidates import output_spacing
 from faltung.workload import Workload
 
 
-def patch_of(workload: Workload, schedule: Schedule) -> depthwise.Patch:
+def patch_of(
+    workload: Workload, schedule: Schedule, spacings: tuple[int, int] = (1, 1)
+) -> depthwise.Patch:
     """The outputs and taps that the kernel unrolls."""
     height, width = workload.height, workload.width
     down = depthwise.Side(1, 1, 1, 1)
     if schedule.unrolled_rows:
-        down = depthwise.Side(schedule.unrolled_rows, height.kernel, height.stride, height.dilation)
-    across = depthwise.Side(schedule.tile.rows, width.kernel, width.stride, width.dilation)
+        down = depthwise.Side(
+            schedule.unrolled_rows, height.kernel, height.stride, height.dilation, spacings[0]
+        )
+    across = depthwise.Side(
+        schedule.tile.rows, width.kernel, width.stride, width.dilation, spacings[1]
+    )
     return depthwise.Patch(down, across, workload.group_inputs, workload.group_outputs)
 
 
@@ -31,7 +38,8 @@ class Depthwise(Algorithm):
 
     @functools.cached_property
     def _patch(self) -> depthwise.Patch:
-        return patch_of(self.workload, self.schedule)
+        spacings = output_spacing(self.workload.height), output_spacing(self.workload.width)
+        return patch_of(self.workload, self.schedule, spacings)
 
     @property
     def panel_outputs(self) -> int:
@@ -61,8 +69,10 @@ class Depthwise(Algorithm):
         return [stage]
 
     def regions(self, threads: int, unit: tuple[int, int] = (1, 1)) -> Regions:
-        patch = self._patch
-        pixels, parts = self.cut_pixels(threads, unit, (patch.down.outputs, patch.across.outputs))
+        down, across = self._patch.down, self._patch.across
+        pixels, parts = self.cut_pixels(
+            threads, unit, (down.outputs * down.spacing, across.outputs * across.spacing)
+        )
         return Regions._make(
             [*pixels, split(self.workload.out_channels, parts, self.panel_outputs)]
         )

@@ -30,6 +30,21 @@ class Source(NamedTuple):
         """The input column that a tap reads for an output column."""
         return _position(self.width, output, tap)
 
+    def within(self, k: Builder, region: Region) -> Source:
+        """The source with padding after the pixels that a region reads, which a copy may lack."""
+        height, width = (
+            Axis._make(
+                (
+                    k.minimum(
+                        k.maximum(_position(axis, span.stop - 1, axis.kernel - 1) + 1, 0), axis.size
+                    ),
+                    *axis[1:],
+                )
+            )
+            for axis, span in ((self.height, region.rows), (self.width, region.columns))
+        )
+        return self._replace(height=height, width=width)
+
     def holds(self, row: Value, column: Value) -> Value:
         """Whether a position lies in the image."""
         return row.within(self.height.size) & column.within(self.width.size)

@@ -9,23 +9,39 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from faltung.cpu.jit.builder import Builder, Variable
 from faltung.cpu.jit.values import INDEX, Pointer, Type, Value
 from faltung.cpu.kernels.addresses import Source
 from faltung.cpu.kernels.epilogue import Epilogue, Finisher, channel_mask, pixel_tensors
-from faltung.cpu.linkage import Region, Tensor
+from faltung.cpu.linkage import Region, Span, Tensor
 
 
 @dataclass(frozen=True)
 class Side:
-    """`outputs` consecutive outputs along an axis, and the taps of their window."""
+    """`outputs` along an axis that lie `spacing` apart, and the taps of their window."""
 
     outputs: int
     kernel: int
     stride: int
     dilation: int
+    spacing: int = 1
+
+    def each_first(self, k: Builder, outputs: Span) -> Iterator[Value]:
+        """Loop over the first outputs of the patches, which interleave, in a range."""
+        with k.loop(*outputs, self.outputs * self.spacing) as start:
+            if self.spacing == 1:
+                yield start
+            else:
+                with k.loop(start, k.minimum(start + self.spacing, outputs.stop)) as first:
+                    yield first
+
+    def place(self, k: Builder, first: Value, output: int, outputs: Span) -> Value:
+        """Where an output goes: past the end of the range, onto the first, which then follows."""
+        position = first + output * self.spacing
+        return k.where(position < outputs.stop, position, first)
 
     @property
     def single(self) -> Side:
@@ -37,7 +53,9 @@ class Side:
         readers = defaultdict(list)
         for output in range(self.outputs):
             for tap in range(self.kernel):
-                readers[output * self.stride + tap * self.dilation].append((output, tap))
+                readers[output * self.spacing * self.stride + tap * self.dilation].append(
+                    (output, tap)
+                )
         return dict(sorted(readers.items()))
 
 
@@ -137,19 +155,21 @@ def depthwise(
                     w = (weights + tap + c * lanes).load(lanes)
                     sums[p, q].set(k.in_order(_add_product(k, sums[p, q].get(), x, w)))
 
-    with (
-        k.loop(*region.images) as image,
-        k.loop(*region.rows, down.outputs) as row,
-        k.loop(*region.columns, across.outputs) as column,
-    ):
+    def each_patch() -> Iterator[tuple[Value, Value, Value]]:
+        with k.loop(*region.images) as image:
+            for row in down.each_first(k, region.rows):
+                for column in across.each_first(k, region.columns):
+                    yield image, row, column
+
+    source = source.within(k, region)
+    for image, row, column in each_patch():
         _list_inputs(k, source, patch, (image, row, column), table)
-        # Outputs past the edge are written onto the last one inside, which then follows.
         pixels = {
             (p, q): [
                 tensor.at(
                     image,
-                    k.minimum(row + p, region.rows.stop - 1),
-                    k.minimum(column + q, region.columns.stop - 1),
+                    down.place(k, row, p, region.rows),
+                    across.place(k, column, q, region.columns),
                 )
                 for tensor in pixel_tensors(y, epilogue)
             ]
