@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import re
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -68,7 +69,7 @@ def test_explain_names_the_workload_the_choice_and_its_rivals():
     text = conv.explain((2, 56, 40, 64))
     assert parse_workload(fact(text, "workload")) == parse_workload("2x64x56x40,k64,3x3,p1")
     assert fact(text, "algorithm").startswith("winograd F(")
-    assert "direct: an estimated" in text
+    assert re.search("direct( skipping zeros)?: an estimated", text)  # By instruction set.
     assert fact(conv.explain((1, 8, 8, 64), np.float64), "kernels").startswith("float64")
     assert "OIHW (64, 64, 3, 3) on NHWC" in repr(conv)
 

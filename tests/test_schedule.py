@@ -14,11 +14,9 @@ from faltung.cpu.convolution import Convolution, describe_cpu
 from faltung.cpu.jit.target import ISAS, cross
 from faltung.notation import parse_workload
 from faltung.regions import ceil_div
-from faltung.schedule import choose, cost
+from faltung.schedule import Cpu, choose, cost
 from faltung.schedule.choice import ERROR_BOUND, for_one_use
 from faltung.schedule.partition import panel_ranges
-from faltung.schedule.records import Cpu
-from faltung.workload import Axis, Workload
 
 FLOAT = np.dtype(np.float32)
 LARGE = [
@@ -170,8 +168,7 @@ def test_weights_that_are_packed_on_every_call_get_a_smaller_tile_only_if_large(
     cpu, dtype = Cpu(64, 32, 48 << 10, 1 << 20), np.dtype(np.float32)
     tiles = {}
     for channels in 64, 512:
-        axis = Axis(28, 3, 1, 1, 1, 1)
-        workload = Workload(1, channels, channels, 1, axis, axis)
+        workload = parse_workload(f"1x{channels}x28x28,3x3,p1")
         kept = choose(workload, dtype, cpu)
         once = for_one_use(kept, workload, dtype.itemsize, cpu)
         tiles[channels] = [choice.schedule.transforms[0].m for choice in (kept, once)]

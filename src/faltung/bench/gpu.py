@@ -31,7 +31,7 @@ from faltung.schedule import UnservedError
 from faltung.schedule.choice import ERROR_BOUND
 from faltung.webgpu import schedules
 from faltung.webgpu.device import default_device
-from faltung.webgpu.lowering import lower_call
+from faltung.webgpu.lowering import Argument, lower_call
 from faltung.workload import Axis, Workload
 
 # The whole command takes at most 8 minutes, which leaves time to start and to check.
@@ -73,13 +73,14 @@ class _Layer:
         x = np.random.default_rng(0).standard_normal(workload.input_shape, np.float32)
         self.x = x.transpose(0, 3, 1, 2)
         self.w, self.bias = random_parameters(workload, seed=1)
-        options = conv_arguments(workload, Options(1, "direct")) | {"threads": None}
-        self.wanted = faltung.conv2d(self.x, self.w, self.bias, **options | {"layout": "NCHW"})
+        options = conv_arguments(workload, Options(1, "direct"))
+        options |= {"threads": None, "layout": "NCHW"}
+        self.wanted = faltung.conv2d(self.x, self.w, self.bias, **options)
         self._constants = [Tensor.of(Constant.of(a)) for a in (self.w, self.bias[:, None, None])]
 
     def measure(self, schedule: schedules.Schedule) -> Row:
         """Check one schedule, and time it."""
-        arguments = [(self.x.shape, CHANNELS_LAST), *self._constants]
+        arguments: list[Argument] = [(self.x.shape, CHANNELS_LAST), *self._constants]
         biased = Program((("add", (0, 1)),))
         plan = lower_call(
             default_device(),
@@ -158,6 +159,7 @@ def _cuda(layer: _Layer) -> Row:
     if any(axis.before != axis.after for axis in axes):
         return {}
     x, w, bias = (torch.from_numpy(array).cuda() for array in (layer.x, layer.w, layer.bias))
+    ways: list[Callable[[], torch.Tensor]]
     if workload.groups == 1 and all(axis == Axis(axis.size) for axis in axes):
         pixels, matrix = x.permute(0, 2, 3, 1).contiguous(), w[:, :, 0, 0].contiguous()
         library = "cuBLAS"

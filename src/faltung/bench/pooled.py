@@ -67,7 +67,10 @@ class PooledLayer(Layer):
         outputs, height, width, inputs = self.workload.weight_shape
         shape, scale = (outputs, inputs, height, width), (inputs * height * width) ** -0.5
         seeds = range(1, 1 + self.copies)
-        return [(normal(shape, seed) * scale, normal([outputs], seed) / 10) for seed in seeds]
+        return [
+            (normal(shape, seed) * scale, normal([outputs], seed) / np.float32(10))
+            for seed in seeds
+        ]
 
     def onnx_file(self) -> Path:
         # An engine has read one file before its process is asked for the next.

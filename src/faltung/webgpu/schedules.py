@@ -76,7 +76,7 @@ def tiles(batch: int, rows: int, columns: int) -> list[Tile]:
     def estimate(tile: Tile) -> float:
         groups = max(tile.groups(batch, rows, columns), 1)
         loads = 1 / tile.rows + 1 / (LANES * tile.vectors) + 8 / tile.height + 8 / tile.width
-        idle = max(BUSY_THREADS / (groups * tile.down * tile.across), 1) ** 0.25
+        idle: float = max(BUSY_THREADS / (groups * tile.down * tile.across), 1) ** 0.25
         return groups * tile.height * tile.width * (1 + loads) * idle
 
     return sorted(TILES, key=estimate)
