@@ -105,7 +105,9 @@ def test_a_convolution_imports_nothing_that_it_does_not_need():
     assert not imported & libraries.union(parts, *extras.MODULES.values())
 
 
-def test_a_missing_extra_gives_the_command_that_installs_it(tmp_path):
+def test_a_missing_extra_gives_the_command_that_installs_it(tmp_path, monkeypatch):
+    # A network that another test has left in the cache would need no PyTorch.
+    monkeypatch.setenv("FALTUNG_CACHE_DIR", str(tmp_path / "cache"))
     checks = """
 import contextlib, io
 
