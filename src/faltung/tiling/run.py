@@ -13,8 +13,6 @@ from faltung.tiling.plan import Compute, Output, Tiling
 from faltung.workload import ShapeError
 
 Progress = Callable[[int, int], object]
-# The system maps a file's pages in runs that serve several windows, so they are kept for a few.
-_WINDOWS_A_RELEASE = 16
 
 
 def _memmap(array: Any) -> np.memmap[Any, Any] | None:
@@ -77,12 +75,11 @@ def run_tiled(
     for done, place in enumerate(tiling.places(), 1):
         # A copy has the same strides for every window, which a plan depends on.
         window = np.array(image[tiling.window(*place)], order="C")
+        _release(image)
         for output, target, y in zip(tiling.outputs, targets, compute(window), strict=True):
             kept, placed = output.part(*place)
             target[placed] = y[kept]
-        if done % _WINDOWS_A_RELEASE == 0 or done == tiling.count:
-            for array in image, *targets:
-                _release(array)
+            _release(target)
         if progress:
             progress(done, tiling.count)
     for target in targets:
